@@ -87,9 +87,7 @@ def _fork(job: Job, number: int, board: Board) -> tuple[int | None, Connection]:
     return process.pid, near
 
 
-def _speed(
-    measurement: Measurement, logs: list[Log], start: _Reading, end: _Reading
-) -> dict[str, Any]:
+def _speed(measurement: Measurement, logs: list[Log], start: _Reading, end: _Reading) -> dict[str, Any]:
     seconds = end.when - start.when
     counts = [log.images(start.when, end.when) for log in logs]
     images = sum(counts[: measurement.trainers])

@@ -35,9 +35,7 @@ _NORMALIZE: Step = {"Normalize": {"mean": MEAN, "std": STD}}
 _CROP: list[Step] = [{"RandomResizedCrop": {"size": SIZE}}, _FLIP]
 _SIMCLR_VIEW: list[Step] = [
     *_CROP,
-    _sometimes(
-        0.8, {"ColorJitter": {"brightness": 0.8, "contrast": 0.8, "saturation": 0.8, "hue": 0.2}}
-    ),
+    _sometimes(0.8, {"ColorJitter": {"brightness": 0.8, "contrast": 0.8, "saturation": 0.8, "hue": 0.2}}),
     {"RandomGrayscale": {"p": 0.2}},
     _sometimes(0.5, {"GaussianBlur": {"kernel_size": 23}}),
 ]
@@ -47,9 +45,7 @@ WORKLOADS = {
     "crop": Workload(_CROP),
     "crop-float": Workload([*_CROP, _NORMALIZE]),
     "training": Workload([*_CROP, _NORMALIZE], trains=True),
-    "validation": Workload(
-        [{"Resize": {"size": 256}}, {"CenterCrop": {"size": SIZE}}], shuffle=False
-    ),
+    "validation": Workload([{"Resize": {"size": 256}}, {"CenterCrop": {"size": SIZE}}], shuffle=False),
     "large": Workload(_CROP, data="large", batch_size=8),
     "small": Workload(
         [{"Pad": {"padding": 4}}, {"RandomCrop": {"size": 32}}, _FLIP],
@@ -58,8 +54,6 @@ WORKLOADS = {
         size=32,
     ),
     "simclr": Workload([{"Views": {"count": 2, "transforms": _SIMCLR_VIEW}}], batch_size=16),
-    "randaugment": Workload(
-        [*_CROP, {"RandAugment": {}}, _NORMALIZE, {"RandomErasing": {"p": 0.25}}]
-    ),
+    "randaugment": Workload([*_CROP, {"RandAugment": {}}, _NORMALIZE, {"RandomErasing": {"p": 0.25}}]),
     "segmentation": Workload(_CROP, data="segmentation"),
 }

@@ -40,9 +40,7 @@ LOADERS = {
     "ours": Loader("loader-server", "ours", "loader_server"),
     "stock": Loader("stock DataLoader", "dataloader", "torchvision"),
     "tuned": Loader("tuned DataLoader", "dataloader", "torchvision"),
-    "dali": Loader(
-        "DALI on the CPU", "dali", "nvidia.dali", peer=True, caveat=f"in uint8, {_VIEW}"
-    ),
+    "dali": Loader("DALI on the CPU", "dali", "nvidia.dali", peer=True, caveat=f"in uint8, {_VIEW}"),
     "turboloader": Loader(
         "turboloader",
         "turboloader",
@@ -53,10 +51,6 @@ LOADERS = {
         "reads a tar file, yields no labels, and reuses its buffers",
     ),
     "spdl": Loader("SPDL", "spdl", "spdl.pipeline", peer=True),
-    "ffcv-jpeg": Loader(
-        "FFCV, JPEG", "ffcv", "ffcv", peer=True, caveat=f"re-encodes at quality 90; {_FFCV}"
-    ),
-    "ffcv-raw": Loader(
-        "FFCV, raw", "ffcv", "ffcv", peer=True, caveat=f"decodes ahead of time; {_FFCV}"
-    ),
+    "ffcv-jpeg": Loader("FFCV, JPEG", "ffcv", "ffcv", peer=True, caveat=f"re-encodes at quality 90; {_FFCV}"),
+    "ffcv-raw": Loader("FFCV, raw", "ffcv", "ffcv", peer=True, caveat=f"decodes ahead of time; {_FFCV}"),
 }

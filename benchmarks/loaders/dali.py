@@ -32,9 +32,7 @@ def epochs(job: Job, seed: int, address: str) -> Epochs:
 
 
 def _graph(job: Job) -> tuple[Any, Any]:
-    jpegs, labels = fn.readers.file(
-        file_root=str(job.folder), shuffle_after_epoch=True, name="files"
-    )
+    jpegs, labels = fn.readers.file(file_root=str(job.folder), shuffle_after_epoch=True, name="files")
     crops = fn.decoders.image_random_crop(
         jpegs, device="cpu", random_area=[0.08, 1.0], random_aspect_ratio=[3 / 4, 4 / 3]
     )
