@@ -1,0 +1,1 @@
+"""What client and server agree on: messages, their bytes, addresses and keys. See PROTOCOL.md."""

@@ -1,0 +1,162 @@
+"""Messages to frames and back. Whatever is wrong with a peer's bytes raises `ProtocolError`."""
+
+import dataclasses
+import functools
+import types
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgpack
+
+from loader_protocol.messages import VERSION, Message
+from loader_protocol.samples import Layout
+
+Frames = Sequence[bytes | memoryview]
+_Reader = Callable[[Any, Frames], Any]
+
+_KINDS = {kind.__name__: kind for kind in typing.get_args(Message)}
+_MAX_ITEMS = 1 << 22
+_TEXT = "surrogateescape"  # File names need not be UTF-8.
+
+
+class ProtocolError(ValueError):
+    """The bytes are not a message of this protocol."""
+
+
+class VersionError(ProtocolError):
+    """The peer speaks another version."""
+
+
+def encode(message: Message) -> list[bytes | memoryview]:
+    """The header, then each array of the message as a frame of its own, not copied."""
+    arrays: list[memoryview] = []
+    return [_pack([VERSION, type(message).__name__, message], arrays), *arrays]
+
+
+def decode(frames: Frames) -> Message:
+    try:
+        version, *rest = _unpack(frames[0])
+        if type(version) is int and version != VERSION:
+            raise VersionError(
+                f"the other side speaks protocol version {version} and this side version {VERSION}. "
+                "Install the same release of loader-server on both."
+            )
+        _read_exactly(int, version, frames)
+        kind, body = rest
+        message: Message = _reader(_KINDS[kind])(body, frames)
+    except ProtocolError:
+        raise
+    except Exception as error:  # msgpack alone raises half a dozen kinds.
+        raise ProtocolError(f"malformed message: {error!r:.200}") from None
+    return message
+
+
+def pack_layout(layout: Layout) -> bytes:
+    return _pack(layout, [])
+
+
+@functools.lru_cache(maxsize=256)
+def unpack_layout(packed: bytes) -> Layout:
+    try:
+        layout: Layout = _reader(Layout)(_unpack(packed), [])
+    except Exception as error:
+        raise ProtocolError(f"malformed layout: {error!r:.200}") from None
+    return layout
+
+
+def _pack(value: object, arrays: list[memoryview]) -> bytes:
+    def plain(item: Any) -> dict[str, Any]:
+        fields = {}
+        for name, default, holds_arrays in _fields(item.__class__):
+            member = getattr(item, name)
+            if holds_arrays and member:
+                fields[name] = list(range(len(arrays) + 1, len(arrays) + 1 + len(member)))
+                arrays.extend(member)
+            elif member != default:
+                fields[name] = member
+        return fields
+
+    # The packer's default buffer of 256 kB would be mapped and unmapped for every message.
+    packed: bytes = msgpack.packb(value, default=plain, unicode_errors=_TEXT, buf_size=4096)
+    return packed
+
+
+def _unpack(packed: bytes | memoryview) -> Any:
+    most = min(len(packed), _MAX_ITEMS)
+    return msgpack.unpackb(packed, unicode_errors=_TEXT, max_array_len=most, max_map_len=most, max_ext_len=0)
+
+
+@functools.cache
+def _fields(kind: Any) -> list[tuple[str, object, bool]]:
+    """Each field's name, its default, and whether it holds arrays."""
+    return [
+        (
+            field.name,
+            field.default if field.default_factory is dataclasses.MISSING else field.default_factory(),
+            field.type == list[memoryview],
+        )
+        for field in dataclasses.fields(kind)
+    ]
+
+
+@functools.cache
+def _reader(kind: Any) -> _Reader:
+    """A function that checks unpacked data against the annotation `kind`, and builds it."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if dataclasses.is_dataclass(kind):
+        return functools.partial(_read_record, kind)
+    if kind is memoryview:
+        return _read_frame
+    if origin in (list, tuple):
+        item = _reader(arguments[0])
+        return lambda data, frames: origin([item(x, frames) for x in _read_exactly(list, data, frames)])
+    if origin is dict:
+        key, value = map(_reader, arguments)
+        return lambda data, frames: {key(k, frames): value(v, frames) for k, v in data.items()}
+    if origin is typing.Literal:
+        return functools.partial(_read_choice, arguments)
+    if origin in (typing.Union, types.UnionType):
+        return functools.partial(_read_union, arguments)
+    return functools.partial(_read_exactly, kind)
+
+
+@functools.cache
+def _field_readers(kind: Any) -> list[tuple[str, _Reader]]:
+    return [(name, _reader(hint)) for name, hint in typing.get_type_hints(kind).items()]
+
+
+def _read_record(kind: Any, data: Any, frames: Frames) -> Any:
+    _read_exactly(dict, data, frames)
+    return kind(**{name: read(data[name], frames) for name, read in _field_readers(kind) if name in data})
+
+
+def _read_frame(data: Any, frames: Frames) -> memoryview:
+    if not 0 < _read_exactly(int, data, frames) < len(frames):
+        raise ProtocolError(f"malformed message: there is no frame {data}")
+    return memoryview(frames[data])
+
+
+def _read_choice(choices: tuple[str, ...], data: Any, frames: Frames) -> Any:
+    if data not in choices:
+        raise ProtocolError(f"malformed message: {data!r:.40} is not one of {', '.join(choices)}")
+    return data
+
+
+def _read_union(kinds: tuple[Any, ...], data: Any, frames: Frames) -> Any:
+    if type(data) in kinds:
+        return data
+    try:
+        return _reader(kinds[0])(data, frames)
+    except ProtocolError:
+        if len(kinds) == 1:
+            raise
+        return _read_union(kinds[1:], data, frames)
+
+
+def _read_exactly(kind: type, data: Any, frames: Frames) -> Any:
+    if kind is float and type(data) is int:
+        return float(data)
+    if type(data) is not kind:
+        raise ProtocolError(f"malformed message: expected {kind.__name__}, not {type(data).__name__}")
+    return data

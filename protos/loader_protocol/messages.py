@@ -1,0 +1,119 @@
+"""Every message of the protocol. PROTOCOL.md says when each is sent."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from loader_protocol.report import Report
+from loader_protocol.samples import Run
+
+VERSION = 1
+
+MAX_BATCH = 65_536
+MAX_INDEX = 2**31
+"""Positions, indices and epochs are below this."""
+MAX_PENDING = 1024
+"""Unanswered requests on one connection."""
+MAX_REQUEST_BYTES = 16 * MAX_BATCH + 4096
+BEAT_SECONDS = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Hello:
+    dataset: str | None = None
+    trainer: str = ""
+    """Names the trainer in reports, and is the same on all its connections."""
+    returning: bool = False
+    """The trainer is in mid-run, so an edit to the config file since then is no reason to turn it away."""
+
+
+@dataclass(frozen=True, slots=True)
+class DatasetInfo:
+    name: str
+    size: int
+    fingerprint: str
+    """Which samples there are, in which order. It holds no absolute path or file time."""
+    content: str
+    """A spot check of what the samples hold."""
+    recipe: str
+    """The transforms and options."""
+    libraries: str
+    """The versions of whatever decides the pixels."""
+    classes: list[str] = field(default_factory=list)
+    category_ids: list[int] = field(default_factory=list)
+    fields: list[str] = field(default_factory=list)
+    """What can be asked for besides samples, such as "targets" and "paths"."""
+
+
+@dataclass(frozen=True, slots=True)
+class Welcome:
+    dataset: DatasetInfo | None
+    """None from an address that only lists members."""
+    loaders: int = 0
+    lanes: int = 1
+    """How many connections a trainer should open, so that as many I/O threads work for it."""
+    members: list[str] = field(default_factory=list)
+    variables: dict[str, str] = field(default_factory=dict)
+    """A digest of the server's value of each ${VARIABLE} in the dataset's section."""
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    id: int
+    seed: int
+    epoch: int
+    positions: bytes
+    """Little-endian int64, strictly rising."""
+    indices: bytes
+    """Little-endian int64, one for each position."""
+    field: str = ""
+    guess: bool = False
+    waited: float = 0.0
+    """Seconds that the trainer has spent waiting for batches so far."""
+
+
+@dataclass(frozen=True, slots=True)
+class Confirm:
+    """This request is no longer a guess."""
+
+    id: int
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    id: int
+
+
+@dataclass(frozen=True, slots=True)
+class Bye:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    id: int
+    runs: list[Run]
+    shared: int = 0
+    """How many of the samples were made for another request."""
+
+
+RefusalCode = Literal["wait", "hello", "invalid", "dataset", "stale", "full", "sample"]
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    code: RefusalCode
+    message: str
+    id: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Beat:
+    members: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    pass
+
+
+Message = Hello | Welcome | Request | Confirm | Cancel | Bye | Batch | Refusal | Beat | Status | Report

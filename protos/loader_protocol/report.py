@@ -1,0 +1,55 @@
+"""A server's counters. All are totals since it started, so a rate is the difference of two reports."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class TrainerReport:
+    name: str
+    dataset: str
+    epoch: int
+    position: int
+    delivered: int
+    shared: int
+    waited: float
+    held: int
+    """Bytes of its allowance in use."""
+
+
+@dataclass(frozen=True, slots=True)
+class DatasetReport:
+    name: str
+    size: int
+    bad: int
+
+
+@dataclass(slots=True)
+class CacheReport:
+    used: int = 0
+    limit: int = 0
+    hits: int = 0
+    misses: int = 0
+    tile_hits: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    host: str
+    uptime: float
+    ready: bool
+    addresses: list[str]
+    members: list[str]
+    loaders: list[int]
+    """Their process ids."""
+    restarts: int
+    busy: float
+    """Seconds that loaders have spent on samples, waits for storage included."""
+    cpu: float
+    """The part of `busy` spent computing."""
+    made: int
+    delivered: int
+    window_used: int
+    window_limit: int
+    cache: CacheReport
+    datasets: list[DatasetReport]
+    trainers: list[TrainerReport]
