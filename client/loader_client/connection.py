@@ -1,0 +1,71 @@
+"""Everything of a dataset that cannot be pickled or forked, made on first use in each process."""
+
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from loader_client.deliver.collate import samples_of
+from loader_client.prefetch import Prefetch
+from loader_client.receive.receiver import Receiver
+from loader_client.receive.target import Target
+from loader_client.receive.ticket import Assemble, Ticket
+from loader_protocol.messages import MAX_BATCH, DatasetInfo
+
+
+class Connection:
+    def __init__(self, target: Target, timeout: float) -> None:
+        self.target = target
+        self._timeout = timeout
+        self._reset()
+
+    def _reset(self) -> None:
+        self.guess: Prefetch | None = None
+        """The start of the next epoch, on order before it is known to be wanted."""
+        self._receiver: Receiver | None = None
+        self._finalizer: Callable[[], object] | None = None
+        self._assemble: tuple[int, Assemble] | None = None
+        self._fields: dict[str, list[Any]] = {}
+
+    def __getstate__(self) -> tuple[Target, float]:
+        return self.target, self._timeout
+
+    def __setstate__(self, state: tuple[Target, float]) -> None:
+        self.target, self._timeout = state
+        self._reset()
+
+    def receiver(self) -> Receiver:
+        if self._receiver is None or not self._receiver.usable:
+            self.close()
+            self._receiver = Receiver(self.target, self._timeout)
+            self._finalizer = weakref.finalize(self, self._receiver.close)
+        return self._receiver
+
+    def info(self) -> DatasetInfo:
+        return self.target.info or self.receiver().info()
+
+    def assembler(self, make: Callable[[], Assemble]) -> Assemble:
+        if self._assemble is None or self._assemble[0] != os.getpid():
+            self._assemble = os.getpid(), make()
+        return self._assemble[1]
+
+    def field(self, name: str) -> list[Any]:
+        """One value for each sample of the dataset, fetched once."""
+        if name not in self._fields:
+            info = self.info()
+            if name not in info.fields:
+                raise AttributeError(f"The dataset {info.name!r} has no {name}.")
+            everything, receiver, values = np.arange(info.size), self.receiver(), []
+            for start in range(0, info.size, MAX_BATCH):
+                ticket = Ticket(0, 0, everything, everything[start : start + MAX_BATCH], samples_of, name)
+                receiver.submit(ticket, 0.0)
+                values += receiver.take(ticket)
+            self._fields[name] = values
+        return self._fields[name]
+
+    def close(self) -> None:
+        if self._finalizer:
+            self._finalizer()
+        self._reset()

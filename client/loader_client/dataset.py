@@ -1,0 +1,261 @@
+"""`RemoteDataset`: what a training loop holds in place of a DataLoader."""
+
+import operator
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self
+
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from loader_client import state
+from loader_client.connection import Connection
+from loader_client.cursor import Cursor, Place
+from loader_client.deliver.collate import Collator
+from loader_client.deliver.placement import Placement
+from loader_client.errors import LoaderError
+from loader_client.order import Order, checksum
+from loader_client.prefetch import Counts, Prefetch
+from loader_client.ranks import Ranks
+from loader_client.receive.target import Server, Target
+from loader_client.steps import Split
+from loader_client.views import DatasetView, SamplerView
+from loader_protocol.messages import MAX_BATCH, MAX_INDEX
+
+_MAX_PREFETCH = 256
+_first_epochs: dict[object, int] = {}
+"""How often this process has run epoch 0 of each shuffled order without having chosen it."""
+
+
+class RemoteDataset(IterableDataset[Any]):
+    """Batches from a loader-server. Iterate over it directly; docs/client.md describes each argument.
+
+    It connects on first use, and again by itself in a child process or after the server restarts.
+    """
+
+    def __init__(
+        self,
+        server: Server,
+        name: str | None = None,
+        *,
+        batch_size: int,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        device: str | int | torch.device = "cpu",
+        pin_memory: bool = False,
+        channels_last: bool = False,
+        shard: bool | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        pad: bool | None = None,
+        indices: Iterable[int] | None = None,
+        sampler: Iterable[int] | None = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        with_index: bool = False,
+        prefetch_batches: int = 4,
+        timeout: float = 600.0,
+        key_file: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if not timeout > 0:
+            raise ValueError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
+        self.batch_size = _whole("batch_size", batch_size, 1, MAX_BATCH)
+        self.drop_last = drop_last
+        self.device = torch.device(device)
+        self.pin_memory = pin_memory
+        self.collate_fn = collate_fn
+        self._channels_last = channels_last
+        self._with_index = with_index
+        self._depth = _whole("prefetch_batches", prefetch_batches, 1, _MAX_PREFETCH)
+        self._order = Order(shuffle, _whole("seed", seed, -(2**63), 2**64 - 1), indices, sampler)
+        self._pad = self._order.random if pad is None else pad
+        self._ranks = Ranks(rank, world_size, shard)
+        self._cursor = Cursor()
+        self._counts = Counts()
+        self._drawn = (-1, "")
+        self._connection = Connection(Target.parse(server, name, key_file), timeout)
+
+    def __len__(self) -> int:
+        """This rank's batches in a whole epoch."""
+        length = self._order.length(self._size())
+        return self._split(length).count(length)
+
+    def __iter__(self) -> Iterator[Any]:
+        if get_worker_info() is not None:
+            raise LoaderError(
+                "A RemoteDataset is inside a DataLoader with workers, each of which would repeat the whole "
+                "epoch. It already gives batches: iterate over it directly."
+            )
+        return self._pass()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass. Without it, epochs count up from 0."""
+        self._cursor.set_epoch(_whole("epoch", epoch, 0, MAX_INDEX - 2))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the loop is, as plain data. It is the same on every rank."""
+        return state.save(self._cursor.place, self._basis(self._cursor.place))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next pass go on from a saved state, with any batch size or world size."""
+        self._cursor.restore(state.load(state_dict, self._basis))
+
+    @property
+    def classes(self) -> list[str]:
+        return self._connection.info().classes
+
+    @property
+    def class_to_idx(self) -> dict[str, int]:
+        return {name: label for label, name in enumerate(self.classes)}
+
+    @property
+    def category_ids(self) -> list[int]:
+        """COCO's id for each of `classes`."""
+        return self._connection.info().category_ids
+
+    @property
+    def targets(self) -> list[Any]:
+        """The label of every sample, by index in the whole dataset."""
+        return self._connection.field("targets")
+
+    @property
+    def paths(self) -> list[str]:
+        return self._connection.field("paths")
+
+    @property
+    def image_ids(self) -> list[int]:
+        return self._connection.field("image_ids")
+
+    @property
+    def dataset(self) -> DatasetView:
+        return DatasetView(self, lambda: self._order.population(self._size()))
+
+    @property
+    def sampler(self) -> SamplerView:
+        def samples() -> int:
+            length = self._order.length(self._size())
+            return sum(len(step.positions) for step in self._split(length).steps(length))
+
+        return SamplerView(self.set_epoch, samples)
+
+    def stats(self) -> dict[str, float]:
+        """Totals since the first batch was asked for."""
+        counts = dict(vars(self._counts))
+        began = counts.pop("began")
+        seconds = time.monotonic() - began if began else 0.0
+        return {
+            **counts,
+            "seconds": seconds,
+            "images_per_second": counts["samples"] / seconds if seconds else 0.0,
+        }
+
+    def close(self) -> None:
+        """Give back the thread and the sockets. Using the dataset again connects anew."""
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _pass(self) -> Iterator[Any]:
+        split = self._split(self._order.length(self._size()))
+        if self._cursor.abandoned and split.world_size > 1 and self._order.random:
+            raise LoaderError(
+                "The last pass stopped early, perhaps on this rank alone, so the ranks may disagree about "
+                "the epoch. Call set_epoch(epoch) on every rank before each pass."
+            )
+        start = self._cursor.begin()
+        if start.complete:
+            return
+        current = self._prefetch(start, split)
+        try:
+            self._refill(current, split)
+            while current:
+                step, batch = current.take(lambda: self._refill(current, split))
+                self._cursor.place = Place(start.epoch, step.reached, step.last)
+                if step.last and start.epoch == 0:
+                    self._warn_of_replay()
+                yield batch
+                del batch  # So that its memory is free for reuse while the next one is awaited.
+                if step.last:
+                    return
+                self._refill(current, split)
+            self._cursor.place = start._replace(complete=True)  # Nothing was left for this rank.
+        finally:
+            current.cancel()
+
+    def _prefetch(self, start: Place, split: Split) -> Prefetch:
+        guess, self._connection.guess = self._connection.guess, None
+        if guess is not None:
+            if start == Place(guess.epoch):
+                guess.confirm()
+                return guess
+            guess.cancel()
+        return self._plan(start, split, guess=False)
+
+    def _plan(self, start: Place, split: Split, *, guess: bool) -> Prefetch:
+        order = self._order.of_epoch(self._size(), start.epoch)
+        if self._order.sampler is not None:
+            self._drawn = (start.epoch, checksum(order))
+        steps = split.steps(len(order), start.samples)
+        return Prefetch(self._order.seed, start.epoch, order, steps, self._counts, guess=guess)
+
+    def _refill(self, current: Prefetch, split: Split) -> None:
+        connection = self._connection
+        receiver, assemble = connection.receiver(), connection.assembler(self._collator)
+        current.fill(self._depth, receiver, assemble)
+        # A sampler is never run ahead of time: the loop may change its weights between epochs.
+        if len(current) < self._depth and self._order.sampler is None:
+            if connection.guess is None:
+                connection.guess = self._plan(Place(current.epoch + 1), split, guess=True)
+            connection.guess.fill(self._depth - len(current), receiver, assemble)
+
+    def _collator(self) -> Collator:
+        placement = Placement(self.device, self.pin_memory, self._channels_last)
+        return Collator(self._connection.info().name, placement, self.collate_fn, self._with_index)
+
+    def _size(self) -> int:
+        return self._connection.info().size
+
+    def _split(self, length: int) -> Split:
+        rank, world_size = self._ranks.resolve(self._order.random)
+        if self.drop_last and length < self.batch_size * world_size:
+            raise LoaderError(
+                f"{self._connection.info().name}: {length:,} samples do not fill one step (batch size "
+                f"{self.batch_size:,} on {world_size} rank(s)), so drop_last=True would leave nothing. "
+                "Lower batch_size, or set drop_last=False."
+            )
+        return Split(self.batch_size, rank, world_size, self.drop_last, self._pad)
+
+    def _basis(self, place: Place) -> state.Basis:
+        info, order = self._connection.info(), self._order
+        basis: state.Basis = {"size": info.size, "fingerprint": info.fingerprint}
+        basis |= {"seed": order.seed, "order": order.describe()}
+        if order.sampler is not None and place.samples and not place.complete:
+            epoch, drawn = self._drawn
+            basis["draw"] = (
+                drawn if epoch == place.epoch else checksum(order.of_epoch(info.size, place.epoch))
+            )
+        return basis
+
+    def _warn_of_replay(self) -> None:
+        if not self._order.random or self._cursor.chosen:
+            return
+        key = (os.getpid(), self._connection.info().fingerprint, self._order.seed, self._order.describe())
+        _first_epochs[key] = _first_epochs.get(key, 0) + 1
+        if _first_epochs[key] == 2:
+            warnings.warn(
+                "A new RemoteDataset has replayed epoch 0, with the same order and augmentation. That is "
+                "right for a new experiment; within one, keep the dataset or call set_epoch(epoch).",
+                stacklevel=3,
+            )
+
+
+def _whole(name: str, value: int, least: int, most: int) -> int:
+    if not hasattr(value, "__index__") or not least <= operator.index(value) <= most:
+        raise ValueError(f"{name} must be a whole number from {least:,} to {most:,}, not {value!r}.")
+    return operator.index(value)

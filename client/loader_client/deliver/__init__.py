@@ -1,0 +1,1 @@
+"""Turning received runs into the tensors that the trainer gets."""

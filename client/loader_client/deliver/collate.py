@@ -1,0 +1,128 @@
+"""Runs to a batch, shaped as `default_collate` would shape it, or by the user's `collate_fn`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from loader_client.deliver.columns import BRANCHES, Column, branch, read_run
+from loader_client.deliver.placement import Later, Placement
+from loader_client.errors import LoaderError
+from loader_client.order import Indices
+from loader_protocol.samples import Layout, Run
+
+_HOST = torch.device("cpu")
+
+
+@dataclass
+class Collator:
+    name: str
+    placement: Placement
+    collate_fn: Callable[[list[Any]], Any] | None
+    with_index: bool
+
+    def __call__(self, runs: list[Run], indices: Indices) -> Later:
+        columns = [read_run(run) for run in runs]
+        if collate_fn := self.collate_fn:
+            samples = _samples(columns, Placement(_HOST, False, False))
+
+            def batch() -> Any:
+                return self.placement.move(collate_fn(samples()))
+        else:
+            batch = self._stack(columns, indices, "sample")
+        if not self.with_index:
+            return batch
+        return lambda: _attach(batch(), torch.from_numpy(indices))
+
+    def _stack(self, columns: list[Column], indices: Indices, where: str) -> Later:
+        layout = columns[0].layout
+        if layout.kind == "each":
+            return _samples(columns, self.placement)
+        for column in columns:
+            if column.layout is not layout and _outline(column.layout) != _outline(layout):
+                self._refuse(columns, column, indices, where)
+        if layout.kind == "value":
+            values = [value for column in columns for value in column.data]
+            return lambda: values
+        if layout.kind not in BRANCHES:
+            dtype = layout.dtype
+            if any(column.layout.dtype != dtype for column in columns):
+                dtype = np.result_type(*(column.data for column in columns)).name  # type: ignore[assignment]
+            erased = np.concatenate([c.children[0].data for c in columns]) if layout.children else None
+            return self.placement.stack([column.data for column in columns], dtype, layout.finish, erased)
+        items = [
+            self._stack([_child(column, layout, number) for column in columns], indices, f"{where}[{key!r}]")
+            for number, key in enumerate(layout.keys or range(len(layout.children)))
+        ]
+        if layout.kind == "tuple":
+            return lambda: [item() for item in items]
+        return lambda: branch(layout, [item() for item in items])
+
+    def _refuse(self, columns: list[Column], odd: Column, indices: Indices, where: str) -> NoReturn:
+        number = next(number for number, column in enumerate(columns) if column is odd)
+        other = indices[sum(column.length for column in columns[:number])]
+        raise LoaderError(
+            f"{self.name}: the samples of a batch differ. {where} is {_describe(columns[0].layout)} at index "
+            f"{indices[0]}, and {_describe(odd.layout)} at index {other}. Give them one size (Resize to a "
+            "height and width, or a crop), or pass collate_fn=."
+        )
+
+
+def samples_of(runs: list[Run], indices: Indices) -> Later:
+    """A plain list of the samples."""
+    return _samples([read_run(run) for run in runs], Placement(_HOST, False, False))
+
+
+def _samples(columns: list[Column], placement: Placement) -> Later:
+    parts = [_rows(column, placement) for column in columns]
+    return lambda: [sample for part in parts for sample in part()]
+
+
+def _rows(column: Column, placement: Placement) -> Later:
+    """Each sample on its own, with memory of its own."""
+    layout = column.layout
+    if layout.kind in BRANCHES:
+        items = [_rows(child, placement) for child in column.children]
+
+        def build() -> list[Any]:
+            made = [item() for item in items]
+            return [branch(layout, [rows[row] for rows in made]) for row in range(column.length)]
+
+        return build
+    if layout.kind == "tensor":
+        tensors = []
+        for row in range(column.length):
+            erased = column.children[0].data[row : row + 1] if column.children else None
+            tensors.append(placement.stack([column.data[row : row + 1]], layout.dtype, layout.finish, erased))
+        return lambda: [tensor()[0] for tensor in tensors]
+    if layout.kind == "ndarray":
+        rows = [row.copy() for row in column.data]
+    else:
+        rows = column.data.tolist() if layout.kind == "number" else column.data
+    return lambda: rows
+
+
+def _child(column: Column, first: Layout, number: int) -> Column:
+    """The child that matches child `number` of the first sample. Dicts may list their keys in any order."""
+    return column.children[column.layout.keys.index(first.keys[number]) if first.keys else number]
+
+
+def _outline(layout: Layout) -> object:
+    """What samples must share to be stacked."""
+    if layout.kind in BRANCHES:
+        return len(layout.children), set(layout.keys)
+    return layout.kind == "value", layout.shape, layout.finish, layout.dtype == "bfloat16"
+
+
+def _describe(layout: Layout) -> str:
+    if layout.kind in BRANCHES:
+        return f"a {layout.kind} of {list(layout.keys) or len(layout.children)}"
+    return "text or None" if layout.kind == "value" else f"{layout.dtype} of shape {list(layout.shape)}"
+
+
+def _attach(batch: Any, indices: torch.Tensor) -> Any:
+    if isinstance(batch, dict) and "index" not in batch:
+        return {**batch, "index": indices}
+    return [*batch, indices] if isinstance(batch, list | tuple) else [batch, indices]

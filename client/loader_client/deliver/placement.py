@@ -1,0 +1,140 @@
+"""Where a batch's tensors go: ordinary memory, pinned memory or a device."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from loader_client.deliver.buffers import Buffers
+from loader_client.deliver.finish import convert_on_device, convert_on_host, erase
+from loader_client.errors import LoaderError
+from loader_protocol.samples import Dtype, Finish
+
+Later = Callable[[], Any]
+"""The part of the work that must run on the trainer's thread."""
+
+
+def numpy_dtype(dtype: Dtype) -> np.dtype[Any]:
+    return np.dtype("int16" if dtype == "bfloat16" else dtype)
+
+
+class Placement:
+    """Made on the trainer's thread, because the current CUDA device belongs to a thread."""
+
+    def __init__(self, device: torch.device, pin_memory: bool, channels_last: bool) -> None:
+        cuda = torch.cuda.is_available() if pin_memory or device.type == "cuda" else False
+        if device.type == "cuda" and not cuda:
+            raise LoaderError(f'device="{device}" needs a GPU, and torch finds none. Use device="cpu".')
+        if pin_memory and not cuda:
+            warnings.warn("pin_memory=True has no effect: torch finds no GPU.", stacklevel=2)
+        self._gpu = None
+        if cuda:
+            named = device.index if device.type == "cuda" else None
+            self._gpu = torch.device("cuda", torch.cuda.current_device() if named is None else named)
+        self._device = self._gpu if self._gpu and device.type == "cuda" else device
+        self._stream = torch.cuda.Stream(self._device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+        self._channels_last = channels_last
+        self._buffers = Buffers()
+
+    def stack(
+        self, parts: list[NDArray[Any]], dtype: Dtype, finish: Finish | None, erased: NDArray[Any] | None
+    ) -> Later:
+        """Join arrays along their first axis into one finished tensor. Runs on the receive thread."""
+        on_host = self._device.type == "cpu"
+        # Pinned memory would otherwise start a context on GPU 0 from this thread.
+        with torch.cuda.device(self._gpu) if self._gpu else contextlib.nullcontext():
+            tensor = self._join(parts, dtype, finish if on_host else None)
+            arrive = (lambda: tensor) if on_host else self._upload(tensor)
+        if on_host and finish and erased is not None:
+            erase(tensor, erased, finish)
+
+        def finish_on_device() -> torch.Tensor:
+            assert finish
+            result = convert_on_device(arrive(), finish)
+            if erased is not None:
+                erase(result, erased, finish)
+            return result
+
+        return finish_on_device if finish and not on_host else arrive
+
+    def move(self, value: Any) -> Any:
+        """Place the tensors in what a `collate_fn` returned. Runs on the trainer's thread."""
+        if self._device.type == "cpu" and not self._gpu and not self._channels_last:
+            return value
+        if isinstance(value, torch.Tensor):
+            if self._channels_last and value.dim() == 4:
+                value = value.contiguous(memory_format=torch.channels_last)
+            pinned = value.pin_memory() if self._gpu and value.device.type == "cpu" else value
+            return pinned if self._device.type == "cpu" else pinned.to(self._device, non_blocking=True)
+        if isinstance(value, list | tuple):
+            items = [self.move(item) for item in value]
+            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        if isinstance(value, Mapping):
+            return {key: self.move(item) for key, item in value.items()}
+        return value
+
+    def _join(self, parts: list[NDArray[Any]], dtype: Dtype, finish: Finish | None) -> torch.Tensor:
+        wanted = finish.dtype if finish else dtype
+        # Halves are computed in float32, so that they are rounded once.
+        working: Dtype = "float32" if finish and wanted in ("float16", "bfloat16") else wanted
+        tensor, out = self._empty((sum(map(len, parts)), *parts[0].shape[1:]), working)
+        start = 0
+        for part in parts:
+            if finish and finish.scale:
+                self._convert(part, out[start : start + len(part)], finish)
+            else:
+                _copy(part, out[start : start + len(part)])
+            start += len(part)
+        if working == wanted:
+            return tensor
+        return self._empty(tuple(tensor.shape), wanted)[0].copy_(tensor)
+
+    @staticmethod
+    def _convert(part: NDArray[Any], out: NDArray[Any], finish: Finish) -> None:
+        if out.flags.c_contiguous:
+            convert_on_host(part, out, finish)
+            return
+        planar = np.empty(out[:1].shape, out.dtype)
+        for row in range(len(part)):
+            convert_on_host(part[row : row + 1], planar, finish)
+            _copy(planar, out[row : row + 1])
+
+    def _empty(self, shape: tuple[int, ...], dtype: Dtype) -> tuple[torch.Tensor, NDArray[Any]]:
+        """A new host tensor, and an array through which to fill it."""
+        interleaved = self._channels_last and len(shape) == 4
+        if interleaved:
+            shape = (shape[0], *shape[2:], shape[1])
+        if self._gpu:  # Always a fresh one: torch reuses pinned memory only once its copies are done.
+            tensor = torch.empty(shape, dtype=getattr(torch, numpy_dtype(dtype).name), pin_memory=True)
+        else:
+            tensor = torch.from_numpy(self._buffers.empty(shape, numpy_dtype(dtype)))
+        if interleaved:
+            tensor = tensor.permute(0, 3, 1, 2)
+        return tensor.view(torch.bfloat16) if dtype == "bfloat16" else tensor, tensor.numpy()
+
+    def _upload(self, staged: torch.Tensor) -> Later:
+        if self._stream is None:
+            return lambda: staged.to(self._device)
+        with torch.cuda.stream(self._stream):
+            tensor = staged.to(self._device, non_blocking=True)
+            copied = self._stream.record_event()
+
+        def arrive() -> torch.Tensor:
+            current = torch.cuda.current_stream(self._device)
+            current.wait_event(copied)
+            tensor.record_stream(current)
+            return tensor
+
+        return arrive
+
+
+def _copy(source: NDArray[Any], out: NDArray[Any]) -> None:
+    if out.flags.c_contiguous:
+        out[...] = source
+    else:  # Channels last. By channel, NumPy's inner loop is a whole plane instead of three values.
+        for channel in range(out.shape[1]):
+            out[:, channel] = source[:, channel]

@@ -1,0 +1,1 @@
+"""Getting samples from the servers, on a background thread."""

@@ -1,0 +1,164 @@
+"""The receive thread, and the trainer's handle on it.
+
+The thread owns the sockets, the fleet and the dispatcher. The trainer's thread only queues commands, and
+waits for events. The thread holds no reference to the dataset, so dropping the dataset ends it.
+"""
+
+import contextlib
+import itertools
+import logging
+import os
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import zmq
+
+from loader_client.errors import LoaderError, LoaderTimeout
+from loader_client.receive.dispatch import Dispatcher
+from loader_client.receive.fleet import Fleet
+from loader_client.receive.link import Link
+from loader_client.receive.target import Target
+from loader_client.receive.ticket import Ticket
+from loader_protocol.addresses import LOCAL
+from loader_protocol.messages import Batch, Beat, DatasetInfo, Refusal, Welcome
+from loader_protocol.text import printable
+
+log = logging.getLogger("loader_client")
+
+_TICK_SECONDS = 0.1
+_NOTICE_SECONDS = 2.0
+_numbers = itertools.count()
+
+
+class Receiver:
+    def __init__(self, target: Target, timeout: float) -> None:
+        self._pid = os.getpid()
+        self._target = target
+        self._timeout = timeout
+        remote = not all(address.startswith(LOCAL) for address in target.addresses)
+        self._context = zmq.Context(io_threads=min(4, os.cpu_count() or 1) if remote else 1)
+        self._fleet = Fleet(self._context, target, f"{socket.gethostname()}:{self._pid}#{next(_numbers)}")
+        self._dispatcher = Dispatcher(self._fleet)
+        self._commands: deque[Callable[[], None]] = deque()
+        self._bell, self._ear = socket.socketpair()
+        self._bell.setblocking(False)
+        self._started = threading.Event()
+        self._ended: Exception | None = None
+        self._thread = threading.Thread(target=self._run, name="loader-client", daemon=True)
+        self._thread.start()
+
+    @property
+    def usable(self) -> bool:
+        """False once it has failed or been closed, and in a forked child, where the thread is gone."""
+        return self._ended is None and self._pid == os.getpid()
+
+    def info(self) -> DatasetInfo:
+        self._wait(self._started)
+        assert self._target.info
+        return self._target.info
+
+    def submit(self, ticket: Ticket, waited: float) -> None:
+        self._dispatcher.waited = waited
+        self._post(lambda: self._dispatcher.submit(ticket))
+
+    def confirm(self, ticket: Ticket) -> None:
+        self._post(lambda: self._dispatcher.confirm(ticket, time.monotonic()))
+
+    def cancel(self, ticket: Ticket) -> None:
+        self._post(lambda: self._dispatcher.cancel(ticket))
+
+    def take(self, ticket: Ticket) -> Any:
+        self._wait(ticket.done)
+        result, ticket.result = ticket.result, None
+        if isinstance(result, Exception):
+            raise result.with_traceback(None)
+        assert result
+        return result()
+
+    def close(self) -> None:
+        if self._pid != os.getpid():
+            return
+        self._ended = self._ended or LoaderError("The dataset was closed.")
+        self._post(lambda: None)
+        if threading.current_thread() is not self._thread:  # The collector can run on any thread.
+            self._thread.join(2)
+        self._bell.close()
+
+    def _post(self, command: Callable[[], None]) -> None:
+        if self._pid == os.getpid():
+            self._commands.append(command)
+            with contextlib.suppress(OSError):  # Full, so the thread will wake anyway; or it has ended.
+                self._bell.send(b"\0", getattr(socket, "MSG_NOSIGNAL", 0))
+
+    def _wait(self, event: threading.Event) -> None:
+        # Time is counted in ticks, so that a process that was suspended does not wake up to a time-out.
+        waited, noticed = 0.0, False
+        while not event.wait(_TICK_SECONDS):
+            if self._ended:
+                raise self._ended.with_traceback(None)
+            waited += _TICK_SECONDS
+            trouble = self._fleet.trouble()
+            if waited >= self._timeout:
+                cause = (
+                    f"{trouble}. {self._target.how_to_start()}"
+                    if trouble
+                    else "the server is up but has not made the batch. See `loader-server status`"
+                )
+                raise LoaderTimeout(f"Waited {self._timeout:g} s: {cause}. To wait longer, raise timeout=.")
+            if trouble and waited >= _NOTICE_SECONDS and not noticed:
+                noticed = True
+                log.warning(
+                    "Waiting for loader-server (%s). %s", printable(trouble), self._target.how_to_start()
+                )
+
+    def _run(self) -> None:
+        try:
+            while not self._ended:
+                self._turn()
+        except Exception as error:
+            self._ended = error
+        finally:
+            self._fleet.close()
+            self._context.term()
+            self._ear.close()
+
+    def _turn(self) -> None:
+        now = time.monotonic()
+        self._fleet.tick(now)
+        if self._fleet.started:
+            self._started.set()
+        self._dispatcher.tick(now)
+        links = self._fleet.links
+        watched: list[Any] = [self._ear.fileno(), *(each for link in links for each in link.sockets)]
+        ready = dict(zmq.zmq_poll([(each, zmq.POLLIN) for each in watched], int(_TICK_SECONDS * 1000)))
+        if self._ear.fileno() in ready:
+            self._ear.recv(4096)
+        while self._commands:
+            self._commands.popleft()()
+        self._dispatcher.tick(time.monotonic())  # New requests go out before batches are put together.
+        for link in links:
+            try:
+                self._read(link)
+            except LoaderError as error:
+                self._fleet.shun(link, error, time.monotonic())
+            if link.sockets and link.sockets[1] in ready:
+                link.watch(time.monotonic())
+
+    def _read(self, link: Link) -> None:
+        for message in link.receive(time.monotonic()):
+            now = time.monotonic()
+            match message:
+                case Batch():
+                    self._dispatcher.answered(message, now)
+                case Refusal(id=int(number)):
+                    self._dispatcher.refused(number, message)
+                case Refusal():
+                    self._fleet.refused(link, message, now)
+                case Welcome():
+                    self._fleet.welcomed(link, message, now)
+                case Beat():
+                    self._fleet.learn(link, message.members)
