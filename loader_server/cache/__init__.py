@@ -1,0 +1,1 @@
+"""Keeping decoding work. No cache changes a byte of any sample."""

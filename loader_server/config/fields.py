@@ -1,0 +1,78 @@
+"""The kinds of value that a config holds, and how a wrong one is reported."""
+
+import os
+import typing
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo
+from pydantic_core import ErrorDetails
+
+from loader_protocol.text import suggest
+from loader_server.errors import ServerError
+
+
+class Section(BaseModel):
+    """A mapping in the config. A key that it does not know is an error."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+S = TypeVar("S", bound=Section)
+
+
+def locate(text: str, base: str | Path) -> str:
+    """A path as typed, made absolute. A URL stays as it is."""
+    if "://" in text:
+        return text
+    return os.path.normpath(Path(base) / os.path.expanduser(text.replace("\\", "/")))
+
+
+def _locate(text: str, info: ValidationInfo) -> str:
+    return locate(text, info.context["base"] if info.context else Path.cwd())
+
+
+Location = Annotated[
+    str,
+    BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
+    AfterValidator(_locate),
+]
+"""A path, which starts at the config file's folder, or a URL."""
+
+
+def parse(kind: type[S], data: object, where: str, base: Path) -> S:
+    """Check `data`, which stands at `where` in the config, and raise one message for what is wrong."""
+    try:
+        return kind.model_validate(data, context={"base": base})
+    except ValidationError as error:
+        # A misspelt key also shows up as a missing one, which is the less helpful half.
+        first = min(error.errors(), key=lambda details: details["type"] != "extra_forbidden")
+        raise ServerError(_explain(kind, first, where)) from None
+
+
+def _explain(kind: type[BaseModel], details: ErrorDetails, where: str) -> str:
+    path: list[str] = [where] if where else []
+    holder: type[BaseModel] = kind
+    annotation: Any = kind
+    for part in details["loc"]:
+        if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+            holder, field = annotation, annotation.model_fields.get(str(part))
+            annotation = field.annotation if field else None
+        elif typing.get_origin(annotation) in (dict, list):
+            annotation = typing.get_args(annotation)[-1]
+        else:  # What follows names the members of a union, not keys.
+            break
+        path.append(str(part))
+    *parents, key = path or ["the config"]
+    inside = f"{'.'.join(parents)}: " if parents else ""
+    if details["type"] == "extra_forbidden":
+        return f"{inside}unknown key {key!r}. {suggest(key, holder.model_fields)}"
+    if details["type"] == "missing" and isinstance(details["input"], dict):
+        return f"{inside}the key {key!r} is missing."
+    place = ".".join([*parents, key])
+    if details["type"] == "value_error":
+        return f"{place}: {details['ctx']['error']}"
+    problem = (
+        "Input should be a mapping of keys to values" if details["type"] == "model_type" else details["msg"]
+    )
+    return f"{place}: {problem.removeprefix('Input ')}, not {details['input']!r:.80}."

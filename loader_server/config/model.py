@@ -1,0 +1,68 @@
+"""What data.yaml may say. Sources and transforms check their own sections when they are built."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, ValidationError, WrapValidator
+
+from loader_server.config.fields import Location, Section
+
+
+def _check_address(address: str) -> str:
+    found = re.fullmatch(r"tcp(\+plain)?://(\[[\w:.%]+\]|[\w.*-]+):(\d+)", address)
+    if not found or int(found[3]) > 65535:
+        raise ValueError(f"{address!r} is not an address. Write it as tcp://HOST:PORT.")
+    return address
+
+
+def _expecting(expected: str) -> WrapValidator:
+    def check(value: object, handler: Any) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"should be {expected}, not {value!r:.80}.") from None
+
+    return WrapValidator(check)
+
+
+Address = Annotated[str, AfterValidator(_check_address)]
+Size = Annotated[Literal["auto"] | ByteSize, _expecting("auto, 0, or a size such as 8GB")]
+Workers = Annotated[Literal["auto"] | Annotated[int, Field(ge=1, le=1024)], _expecting("auto, or 1 to 1024")]
+
+
+class CacheConfig(Section):
+    memory: Size = Field("auto", description="Decoded pixels kept in memory.")
+    window: Size = Field("auto", description="Finished samples kept for other trainers.")
+    dir: Location | None = Field(None, description="A folder for the tile store and saved indexes.")
+
+
+class DatasetConfig(Section):
+    source: dict[str, Any]
+    transforms: Annotated[list[Any], BeforeValidator(lambda steps: [] if steps is None else steps)] = []
+    on_error: Literal["raise", "replace"] = "raise"
+    max_bad: float = Field(0.01, ge=0, le=1, description="The share of samples that may be replaced.")
+    exif: Literal["apply", "ignore"] = "apply"
+    max_pixels: int = Field(200_000_000, ge=1, description="A larger image is refused before it is decoded.")
+
+
+class Settings(Section):
+    workers: Workers = Field("auto", description="The number of loader processes.")
+    address: Address | None = Field(None, description="Where other hosts reach the server.")
+    key_file: Location | None = Field(None, description="The secret that a tcp:// address asks for.")
+    cache: Annotated[CacheConfig, BeforeValidator(lambda keys: {} if keys is None else keys)] = CacheConfig()
+    max_clients: int = Field(128, ge=1, description="How many trainers may be connected at once.")
+    client_allowance: ByteSize = Field(ByteSize(256 << 20), description="Unsent bytes held for one trainer.")
+    sample_timeout: float = Field(60, gt=0, description="Seconds until a silent loader is replaced.")
+    datasets: dict[str, DatasetConfig] = Field(min_length=1)
+
+
+@dataclass(frozen=True)
+class Config:
+    settings: Settings
+    base: Path
+    """Where relative paths start, and where the user's modules are looked up first."""
+    path: Path | None
+    variables: dict[str, dict[str, str]]
+    """For each dataset, a digest of each ${VARIABLE} that its section uses."""

@@ -1,0 +1,86 @@
+"""From a YAML file or a dict to a `Config`."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from loader_protocol.hashing import digest
+from loader_server.config.fields import parse
+from loader_server.config.model import Config, Settings
+from loader_server.errors import ServerError
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+
+MAX_BYTES = 4 << 20
+_MAX_VALUES = 1_000_000
+"""YAML's aliases let a small file stand for a huge one."""
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+
+
+def read_config(source: ConfigSource, **overrides: object) -> Config:
+    """Read a config. `overrides` replace top-level keys, unless they are None."""
+    path = None if isinstance(source, Mapping) else Path(source).expanduser().resolve()
+    base = path.parent if path else Path.cwd()
+    try:
+        data = _load(path) if path else source
+        if not isinstance(data, Mapping):
+            raise ServerError("it should hold keys such as `datasets:`. `loader-server init` writes one.")
+        expander = _Expander()
+        given = {key: value for key, value in overrides.items() if value is not None}
+        settings = parse(Settings, expander.expand({**data, **given}, ()), "", base)
+    except RecursionError:
+        raise ServerError(f"{path or 'config'}: it is nested too deeply, or contains itself.") from None
+    except ServerError as error:
+        raise ServerError(f"{path or 'config'}: {error}") from None
+    return Config(settings, base, path, expander.used)
+
+
+def _load(path: Path) -> object:
+    try:
+        with path.open("rb") as file:
+            text = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ServerError(f"cannot read it: {error.strerror}.") from None
+    if len(text) > MAX_BYTES:
+        raise ServerError(f"it is larger than the {MAX_BYTES >> 20} MiB that a config may have.")
+    try:
+        return YAML(typ="safe", pure=True).load(text)
+    except MarkedYAMLError as error:
+        problem = str(error.problem).partition(" with value ")[0]
+        if "'\\t'" in problem:
+            problem = "found a tab. YAML is indented with spaces"
+        elif "double-quoted" in str(error.context):
+            problem += ". Put a path with backslashes in single quotes"
+        raise ServerError(f"line {error.problem_mark.line + 1}: {problem}.") from None
+    except (YAMLError, ValueError) as error:
+        raise ServerError(f"it is not YAML in UTF-8: {str(error).splitlines()[0]}.") from None
+
+
+class _Expander:
+    def __init__(self) -> None:
+        self.used: dict[str, dict[str, str]] = {}
+        self._values = 0
+
+    def expand(self, value: Any, place: tuple[str, ...]) -> Any:
+        self._values += 1
+        if self._values > _MAX_VALUES:
+            raise ServerError(f"it holds more than the {_MAX_VALUES:,} values that a config may have.")
+        if isinstance(value, Mapping):
+            return {key: self.expand(item, (*place, str(key))) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.expand(item, place) for item in value]
+        if isinstance(value, str):
+            return _VARIABLE.sub(lambda found: self._look_up(found[1], place), value)
+        return value
+
+    def _look_up(self, name: str, place: tuple[str, ...]) -> str:
+        if name not in os.environ:
+            raise ServerError(f"{'.'.join(place)} uses ${{{name}}}, which is not set.")
+        if place[0] == "datasets" and len(place) > 1:
+            self.used.setdefault(place[1], {})[name] = digest(os.environ[name])
+        return os.environ[name]

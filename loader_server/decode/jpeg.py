@@ -1,0 +1,72 @@
+"""A JPEG that decodes no more than the window asked for."""
+
+from abc import abstractmethod
+
+from PIL import Image
+
+from loader_server.decode import libjpeg
+from loader_server.decode.jpeg_header import END, Header
+from loader_server.decode.orientation import TURNS, stored_window, upright
+from loader_server.decode.photo import Photo, Pixels, Window, cut, shrunk
+from loader_server.decode.whole import decoding, open_image, to_rgb
+
+SCALED_ABOVE_PIXELS = 4_000_000
+"""Scaled decoding changes pixels a little, so it is kept to photos where it saves much."""
+
+_MARGIN = 2
+"""Chroma is smoothed over this many pixels."""
+_NARROWEST = 17
+"""libjpeg does not smooth the chroma of a very narrow image."""
+
+
+def with_margin(start: int, length: int, limit: int) -> tuple[int, int]:
+    """The start and end of what must be decoded for a range to come out as in the whole image."""
+    return max(0, min(start - _MARGIN, limit - _NARROWEST)), min(
+        limit, max(start + length + _MARGIN, _NARROWEST)
+    )
+
+
+class StoredJpeg(Photo):
+    """Turns windows of the upright image into windows of the stored one."""
+
+    def __init__(self, height: int, width: int, orientation: int) -> None:
+        self.height, self.width = (width, height) if TURNS[orientation].transpose else (height, width)
+        self.orientation = orientation
+        self.scalable = height * width > SCALED_ABOVE_PIXELS
+
+    def read(self, window: Window, shrink: int = 1) -> Pixels:
+        if self.orientation == 1:
+            return self._read_stored(window, shrink)
+        size = shrunk(self.height, shrink), shrunk(self.width, shrink)
+        return upright(
+            self._read_stored(stored_window(window, *size, self.orientation), shrink), self.orientation
+        )
+
+    @abstractmethod
+    def _read_stored(self, window: Window, shrink: int) -> Pixels: ...
+
+
+class Jpeg(StoredJpeg):
+    def __init__(self, data: bytes, header: Header, orientation: int) -> None:
+        super().__init__(header.height, header.width, orientation)
+        self.data = data
+        self.header = header
+
+    def _read_stored(self, window: Window, shrink: int) -> Pixels:
+        header = self.header
+        if not (header.single_scan and libjpeg.AVAILABLE):
+            return cut(self.decode_with_pillow(shrink), window)
+        with decoding():  # Decoding one empty block finds whatever in the header would be fatal to libjpeg.
+            Image.frombytes("RGB", (1, 1), header.resized(self.data, 1, 1) + END, "jpeg", "RGB", "")
+        top, left, height, width = window
+        first, end = with_margin(left, width, shrunk(header.width, shrink))
+        pixels = libjpeg.decode(self.data, (top, first, height, end - first), shrink)
+        return pixels[:, left - first : left - first + width]
+
+    def decode_with_pillow(self, shrink: int) -> Pixels:
+        """The whole stored image."""
+        with decoding():
+            image = open_image(self.data)
+            if shrink > 1:
+                image.draft(None, (max(1, image.width // shrink), max(1, image.height // shrink)))
+            return to_rgb(image)

@@ -1,0 +1,63 @@
+"""EXIF orientation: how stored pixels must be turned to stand upright."""
+
+import warnings
+from typing import NamedTuple, cast
+
+import cv2
+from PIL import ExifTags, Image
+
+from loader_server.decode.photo import Pixels, Window
+
+
+class Turn(NamedTuple):
+    """Applied in this order."""
+
+    transpose: bool
+    flip_rows: bool
+    flip_columns: bool
+
+
+TURNS = {
+    1: Turn(False, False, False),
+    2: Turn(False, False, True),
+    3: Turn(False, True, True),
+    4: Turn(False, True, False),
+    5: Turn(True, False, False),
+    6: Turn(True, False, True),
+    7: Turn(True, True, True),
+    8: Turn(True, True, False),
+}
+
+
+def read_orientation(exif: bytes | None) -> int:
+    """Damaged EXIF counts as upright: it is no reason to lose a good picture."""
+    if not exif:
+        return 1
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tags = Image.Exif()
+            tags.load(exif)
+            value = tags.get(ExifTags.Base.Orientation, 1)
+        return int(value) if value in TURNS else 1
+    except Exception:
+        return 1
+
+
+def stored_window(window: Window, height: int, width: int, orientation: int) -> Window:
+    """Where a window of the upright image, which is `height` by `width`, lies in the stored one."""
+    top, left, rows, columns = window
+    turn = TURNS[orientation]
+    if turn.flip_rows:
+        top = height - top - rows
+    if turn.flip_columns:
+        left = width - left - columns
+    return (left, top, columns, rows) if turn.transpose else (top, left, rows, columns)
+
+
+def upright(pixels: Pixels, orientation: int) -> Pixels:
+    turn = TURNS[orientation]
+    if turn.transpose:
+        pixels = cast(Pixels, cv2.transpose(pixels))
+    if turn.flip_rows or turn.flip_columns:
+        pixels = cast(Pixels, cv2.flip(pixels, turn.flip_columns - 2 * all(turn[1:])))
+    return pixels

@@ -1,0 +1,64 @@
+"""An image whose pixels can be had a window at a time."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+from numpy.typing import NDArray
+
+Pixels = NDArray[np.uint8]
+"""Height x width x channels. Possibly a view of a cache, so never written to."""
+Window = tuple[int, int, int, int]
+"""Top, left, height and width."""
+
+SHRINKS = (1, 2, 4, 8)
+
+
+def shrunk(length: int, shrink: int) -> int:
+    return -(-length // shrink)
+
+
+def cut(pixels: Pixels, window: Window) -> Pixels:
+    top, left, height, width = window
+    return pixels[top : top + height, left : left + width]
+
+
+class Photo(ABC):
+    """Every implementation gives the same bytes for the same file, window and shrink."""
+
+    height: int
+    width: int
+    scalable = False
+    """Whether `read` takes a shrink above 1."""
+    orientation = 1
+    """The EXIF orientation that has been applied."""
+
+    @abstractmethod
+    def read(self, window: Window, shrink: int = 1) -> Pixels:
+        """A window of the upright image, in the coordinates of that image made `shrink` times smaller."""
+
+    def whole(self, shrink: int = 1) -> Pixels:
+        return self.read((0, 0, shrunk(self.height, shrink), shrunk(self.width, shrink)), shrink)
+
+
+class Decoded(Photo):
+    def __init__(self, pixels: Pixels) -> None:
+        self.height, self.width = pixels.shape[:2]
+        self._pixels = pixels
+
+    def read(self, window: Window, shrink: int = 1) -> Pixels:
+        return cut(self._pixels, window)
+
+
+class DecodedOnce(Photo):
+    """Serves several windows from one decode."""
+
+    def __init__(self, photo: Photo) -> None:
+        self.height, self.width = photo.height, photo.width
+        self.scalable, self.orientation = photo.scalable, photo.orientation
+        self._photo = photo
+        self._levels: dict[int, Pixels] = {}
+
+    def read(self, window: Window, shrink: int = 1) -> Pixels:
+        if shrink not in self._levels:
+            self._levels[shrink] = self._photo.whole(shrink)
+        return cut(self._levels[shrink], window)

@@ -1,0 +1,57 @@
+"""Decoding a whole image, of any format, with Pillow."""
+
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+
+from loader_server.decode.photo import Pixels
+from loader_server.errors import BadSample
+
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
+
+Image.MAX_IMAGE_PIXELS = None  # A dataset's `max_pixels` takes its place.
+
+
+@contextmanager
+def decoding() -> Iterator[None]:
+    """Whatever Pillow raises for bytes that are already in memory means that they are damaged."""
+    try:
+        yield
+    except (BadSample, MemoryError):
+        raise
+    except UnidentifiedImageError:
+        raise BadSample(f"is damaged, or not an image ({', '.join(FORMATS)})") from None
+    except Exception as error:
+        raise BadSample(f"cannot be decoded ({error})") from None
+
+
+def open_image(data: bytes) -> Image.Image:
+    """Reads the header only. The format is told by the first bytes."""
+    if not data:
+        raise BadSample("is empty")
+    with warnings.catch_warnings(action="ignore"):
+        return Image.open(io.BytesIO(data), formats=FORMATS)
+
+
+def to_rgb(image: Image.Image) -> Pixels:
+    if image.mode.startswith("I") or image.mode == "F":
+        image = Image.fromarray(_to_8_bits(image))
+    if image.mode != "RGB":
+        image.load()
+        image.info.pop("transparency", None)  # It is dropped anyway, and Pillow would warn of that.
+        image = image.convert("RGB")
+    return np.asarray(image)
+
+
+def _to_8_bits(image: Image.Image) -> Pixels:
+    """Pillow would clip deep grey images to white. Take the high byte, as it does for deep colour."""
+    values = np.asarray(image)
+    top = 1 if image.mode == "F" else 65535
+    if not (values.min() >= 0 and values.max() <= top):
+        raise BadSample(f"holds {values.dtype} values outside 0 to {top}, which have no 8-bit meaning")
+    scaled: Pixels = (np.rint(values * 255) if image.mode == "F" else values >> 8).astype(np.uint8)
+    return scaled

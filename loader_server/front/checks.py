@@ -1,0 +1,46 @@
+"""Whether a peer's greeting or request can be served."""
+
+import numpy as np
+
+from loader_protocol.messages import MAX_BATCH, MAX_INDEX, MAX_PENDING, DatasetInfo, Hello, Refusal, Request
+from loader_protocol.text import suggest
+from loader_server.config.edits import find_edit
+from loader_server.config.model import Config
+from loader_server.front.work import Client
+from loader_server.pool.orders import INDEX_BITS, Offer
+
+
+def choose_dataset(hello: Hello, offers: dict[str, Offer], config: Config) -> Offer | Refusal:
+    name = hello.dataset
+    if name is None:
+        if len(offers) > 1:
+            return Refusal("dataset", f"The server has several datasets, so name one: {', '.join(offers)}.")
+        [name] = offers
+    offer = offers.get(name)
+    if not hello.returning and (edit := find_edit(config, name, offer.watched if offer else {})):
+        return Refusal("stale", f"{edit} Restart the server.")
+    return offer or Refusal("dataset", f"The server has no dataset {name!r:.100}. {suggest(name, offers)}")
+
+
+def read_keys(request: Request, client: Client, info: DatasetInfo) -> list[int] | Refusal:
+    def refusal(problem: str) -> Refusal:
+        return Refusal("invalid", f"The server refuses a request: {problem}.", request.id)
+
+    count, odd = divmod(len(request.positions), 8)
+    if odd or not 0 < count <= MAX_BATCH or len(request.indices) != len(request.positions):
+        return refusal(f"it must hold 1 to {MAX_BATCH:,} positions, and as many indices")
+    if request.id in client.jobs:
+        return refusal("its id is in use")
+    if len(client.jobs) + client.unsent >= MAX_PENDING:
+        return refusal(f"{MAX_PENDING} are waiting already")
+    if request.field and request.field not in info.fields:
+        return refusal(f"{info.name} has no field {request.field!r:.100}")
+    positions, indices = np.frombuffer(request.positions, "<i8"), np.frombuffer(request.indices, "<i8")
+    if not 0 <= request.epoch < MAX_INDEX:
+        return refusal(f"its epoch must be from 0 to {MAX_INDEX - 1}")
+    if positions[0] < 0 or positions[-1] >= MAX_INDEX or (positions[1:] <= positions[:-1]).any():
+        return refusal(f"its positions must rise, from 0 to at most {MAX_INDEX - 1}")
+    if indices.min() < 0 or indices.max() >= info.size:
+        return refusal(f"the indices of {info.name} run from 0 to {info.size - 1}")
+    keys: list[int] = (positions << INDEX_BITS | indices).tolist()
+    return keys

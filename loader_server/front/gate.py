@@ -1,0 +1,123 @@
+"""The front's ZeroMQ sockets: who may connect, and sending without ever blocking."""
+
+import contextlib
+import fcntl
+import os
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+import zmq
+
+from loader_protocol.addresses import ENCRYPTED, LOCAL, endpoint
+from loader_protocol.codec import encode
+from loader_protocol.keys import Key
+from loader_protocol.messages import MAX_PENDING, MAX_REQUEST_BYTES, Message
+from loader_server.errors import ServerError
+
+_READS_PER_TURN = 256
+_ZAP = "inproc://zeromq.zap.01"
+
+
+class Peer(NamedTuple):
+    socket: zmq.Socket[bytes]
+    identity: bytes
+
+
+class Gate:
+    def __init__(self, local: Path, address: str | None, key: Key | None, io_threads: int) -> None:
+        self.addresses = [f"{LOCAL}{local}"]
+        self._key = key
+        with contextlib.ExitStack() as opened:
+            # Binding deletes whatever is at the path, even a live server's socket, so the lock comes first.
+            _lock(opened.enter_context(local.with_suffix(".lock").open("a+")))
+            opened.callback(local.unlink, missing_ok=True)
+            self._context = zmq.Context(io_threads)
+            opened.callback(self._context.destroy, linger=0)
+            self._authenticator = self._context.socket(zmq.REP)
+            self._authenticator.bind(_ZAP)
+            self._routers = [self._listen(self.addresses[0])]
+            if address:
+                self._routers.append(self._listen(address))
+                port = self._routers[1].get_string(zmq.LAST_ENDPOINT).rpartition(":")[2]
+                self.addresses.append(f"{address.rpartition(':')[0]}:{port}")
+            self._opened = opened.pop_all()
+
+    @property
+    def sockets(self) -> list[zmq.Socket[bytes]]:
+        return [*self._routers, self._authenticator]
+
+    def receive(self, source: zmq.Socket[bytes]) -> Iterator[tuple[Peer, list[bytes]]]:
+        """Some of what has arrived. One busy peer must not keep the front here."""
+        for _ in range(_READS_PER_TURN):
+            if not int(source.get(zmq.EVENTS)) & zmq.POLLIN:
+                return
+            frames = source.recv_multipart()
+            if source is self._authenticator:
+                known = self._key is not None and frames[5] == b"CURVE" and self._key.admits(frames[6])
+                source.send_multipart([*frames[:2], b"200" if known else b"400", b"", b"", b""])
+            else:
+                yield Peer(source, frames[0]), frames[1:]
+
+    def send(self, peer: Peer, message: Message) -> list[zmq.MessageTracker] | None:
+        """Trackers for the frames that were not copied, or None if the peer is gone or has stopped reading."""
+        *frames, last = encode(message)
+        send, more = peer.socket.send, int(zmq.NOBLOCK | zmq.SNDMORE)
+        try:
+            send(peer.identity, more)
+        except zmq.ZMQError:
+            return None
+        trackers = []
+        for frame, flags in [*((frame, more) for frame in frames), (last, zmq.NOBLOCK)]:
+            if len(frame) < zmq.COPY_THRESHOLD:
+                send(frame, flags)
+            else:
+                trackers.append(send(frame, flags, copy=False, track=True))
+        return trackers
+
+    def close(self) -> None:
+        self._opened.close()
+
+    def _listen(self, address: str) -> zmq.Socket[bytes]:
+        router = self._context.socket(zmq.ROUTER)
+        router.router_mandatory = 1
+        router.maxmsgsize = MAX_REQUEST_BYTES
+        router.sndhwm = 4 * MAX_PENDING  # Credits bound the bytes. This bounds beats to a frozen trainer.
+        router.rcvhwm = 16
+        router.backlog = 1024
+        router.tcp_keepalive = 1
+        router.ipv6 = "[" in address
+        if address.startswith(ENCRYPTED):
+            assert self._key
+            for option, value in self._key.server_options().items():
+                router.set(option, value)
+        try:
+            router.bind(_bindable(endpoint(address)))
+        except (zmq.ZMQError, OSError) as error:
+            raise ServerError(
+                f"Cannot listen on {address}: {error.strerror}. Choose another address."
+            ) from None
+        return router
+
+
+def _bindable(address: str) -> str:
+    """ZeroMQ binds to numbers and interface names, but not to host names."""
+    host, _, port = address.removeprefix(ENCRYPTED).rpartition(":")
+    interfaces = [name for _, name in socket.if_nameindex()]
+    if address.startswith(LOCAL) or host.startswith(("[", "*")) or host in interfaces:
+        return address
+    return f"{ENCRYPTED}{socket.gethostbyname(host)}:{port}"
+
+
+def _lock(file: TextIO) -> None:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.seek(0)
+        raise ServerError(
+            f"A server is already running for this config (process {file.read().strip()}). "
+            "Trainers can share it; to load changes, stop it first."
+        ) from None
+    file.truncate(0)
+    print(os.getpid(), file=file, flush=True)

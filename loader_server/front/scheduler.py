@@ -1,0 +1,215 @@
+"""Decides what is made next and when a request is answered. It does no I/O and reads no clock.
+
+- A request is planned from its first key to its last. A key that some chunk already holds, finished or not,
+  is attached; others are cut into a new chunk only when a loader is free. So equal requests merge, and a
+  request that is cancelled has queued nothing.
+- The client that has had the least loader time goes next. Guesses go last.
+- A client is planned for only while it has credit, or has nothing else on the way.
+- When a loader is lost, the requests that waited for it are planned again from their start.
+"""
+
+import bisect
+from itertools import accumulate
+from typing import NamedTuple
+
+from loader_protocol.messages import Batch, Refusal, RefusalCode, Request
+from loader_protocol.samples import Run
+from loader_server.front.chunking import next_keys
+from loader_server.front.window import Window
+from loader_server.front.work import Chunk, Client, Cost, Group, Job, Span
+from loader_server.pool.orders import Offer
+
+
+class Reply(NamedTuple):
+    job: Job
+    message: Batch | Refusal
+
+
+class Scheduler:
+    def __init__(self, window: Window, max_batch_bytes: int) -> None:
+        self.replies: list[Reply] = []
+        """For the caller to send, and to pass to `sent` once each has left the process."""
+        self._window = window
+        self._max_batch_bytes = max_batch_bytes
+        self._groups: dict[tuple[str, int], Group] = {}
+        self._costs: dict[tuple[str, str], Cost] = {}
+        self._asking: dict[Client, None] = {}
+        self._clock = 0.0
+
+    def request(self, client: Client, offer: Offer, request: Request, keys: list[int]) -> None:
+        job = Job(client, request.id, self._group(client, offer, request), request.epoch, keys, request.guess)
+        client.jobs[job.id] = job
+        client.unplanned.append(job)
+        client.spent = max(client.spent, self._clock)  # Time spent idle earns no head start.
+        self._asking[client] = None
+        self._move_cursor(client)
+
+    def cancel(self, client: Client, number: int) -> None:
+        if job := client.jobs.get(number):
+            self._retire(job)
+            self._release(job)
+
+    def leave(self, client: Client) -> None:
+        for number in list(client.jobs):
+            self.cancel(client, number)
+        self._asking.pop(client, None)
+        self._quit_group(client)
+
+    def plan(self, free_loaders: int, idle: bool) -> Chunk | None:
+        """Attach all that can be, and if a loader is free, cut the chunk that it should make."""
+        wanting = [job for client in list(self._asking) if (job := self._advance(client))]
+        if not wanting or not free_loaders:
+            return None
+        job = min(wanting, key=lambda job: (job.guess, job.client.spent))
+        return self._cut(job, next_keys(job, free_loaders if idle else 1))
+
+    def finish(self, chunk: Chunk, runs: list[Run], errors: dict[int, str]) -> None:
+        chunk.runs, chunk.errors = runs, errors
+        chunk.starts = list(accumulate((run.count for run in runs[:-1]), initial=0))
+        for key in chunk.keys if chunk.group.strikes else ():
+            chunk.group.strikes.pop((chunk.epoch, key), None)
+        if errors:  # The file may be mended before it is next asked for.
+            self._window.unlist(chunk)
+        waiters, chunk.waiters = chunk.waiters, []
+        self._window.pin(chunk)
+        for job in waiters:
+            job.unfinished -= 1
+        for job in dict.fromkeys(waiters):
+            self._conclude(job, chunk)
+        self._window.unpin(chunk)
+
+    def lose(self, chunk: Chunk, fault: str) -> None:
+        strikes = chunk.group.strikes
+        for key in chunk.keys if fault else ():
+            strikes[chunk.epoch, key] = (strikes.get((chunk.epoch, key), (0, ""))[0] + 1, fault)
+        for job in dict.fromkeys(chunk.waiters):
+            self._release(job)
+            job.client.unplanned = [j for j in job.client.jobs.values() if j.planned < len(j.keys)]
+            self._asking[job.client] = None
+        self._window.drop(chunk)
+
+    def sent(self, reply: Reply) -> None:
+        reply.job.client.unsent -= 1
+        self._release(reply.job)
+
+    def _group(self, client: Client, offer: Offer, request: Request) -> Group:
+        name = offer.info.name
+        group = None if request.field else self._groups.get((name, request.seed))
+        if group is None:
+            cost = self._costs.setdefault((name, request.field), Cost())
+            group = Group(name, request.field, request.seed, offer.info.size, offer.min_chunk, cost)
+        if not request.field and group is not client.group:
+            self._quit_group(client)
+            self._groups[name, request.seed] = client.group = group
+            group.members.add(client)
+        return group
+
+    def _quit_group(self, client: Client) -> None:
+        if group := client.group:
+            client.group = None
+            group.members.remove(client)
+            if not group.members:
+                del self._groups[group.dataset, group.seed]
+                self._window.forget(group)
+
+    def _advance(self, client: Client) -> Job | None:
+        """Attach existing chunks to the client's jobs, and give the job that needs a new one."""
+        while client.unplanned:
+            if client.held >= client.allowance and (
+                client.unsent or len(client.jobs) > len(client.unplanned)
+            ):
+                return None
+            job = min(client.unplanned, key=lambda job: job.guess)
+            chunk = job.group.tables.get(job.epoch, {}).get(job.keys[job.planned])
+            if job.group.cost.size * len(job.keys) > self._max_batch_bytes:
+                limit = f"{self._max_batch_bytes / 1e9:.1f} GB"
+                self._refuse(job, "invalid", f"{client.dataset}: a batch may hold {limit}. Lower batch_size.")
+            elif chunk:
+                self._attach(job, chunk)
+            else:
+                return job
+        del self._asking[client]
+        return None
+
+    def _cut(self, job: Job, keys: list[int]) -> Chunk:
+        group = job.group
+        chunk = Chunk(group, job.epoch, keys, group.cost.size * len(keys), job.token)
+        group.tables.setdefault(job.epoch, {}).update(dict.fromkeys(keys, chunk))
+        if not job.guess:
+            self._clock = job.client.spent
+            job.client.spent += group.cost.seconds * len(keys)
+        self._attach(job, chunk)
+        return chunk
+
+    def _attach(self, job: Job, chunk: Chunk) -> None:
+        start = bisect.bisect_left(chunk.keys, job.keys[job.planned])
+        ours = job.keys[job.planned : job.planned + len(chunk.keys) - start]
+        theirs = chunk.keys[start : start + len(ours)]
+        count = (
+            len(ours) if ours == theirs else [a == b for a, b in zip(ours, theirs, strict=True)].index(False)
+        )
+        self._window.pin(chunk)
+        size = chunk.size if not job.spans or job.spans[-1].chunk is not chunk else 0
+        job.spans.append(Span(chunk, start, start + count))
+        job.planned += count
+        job.size += size
+        job.client.held += size
+        if job.planned == len(job.keys):
+            job.client.unplanned.remove(job)
+        if chunk.runs is None:
+            chunk.waiters.append(job)
+            job.unfinished += 1
+        else:
+            self._conclude(job, chunk)
+
+    def _conclude(self, job: Job, chunk: Chunk) -> None:
+        """Answer the job if this finished chunk fails or completes it."""
+        for row, message in chunk.errors.items():
+            if any(span.chunk is chunk and span.start <= row < span.stop for span in job.spans):
+                self._refuse(job, "sample", message)
+                return
+        if job.planned == len(job.keys) and not job.unfinished:
+            shared = sum(span.stop - span.start for span in job.spans if span.chunk.owner is not job.token)
+            if not job.group.field_name:
+                job.client.delivered += len(job.keys)
+                job.client.shared += shared
+            self._reply(job, Batch(job.id, [run for span in job.spans for run in _runs(span)], shared))
+
+    def _refuse(self, job: Job, code: RefusalCode, message: str) -> None:
+        self._release(job)
+        self._reply(job, Refusal(code, message, job.id))
+
+    def _reply(self, job: Job, message: Batch | Refusal) -> None:
+        self._retire(job)
+        job.client.unsent += 1
+        self.replies.append(Reply(job, message))
+
+    def _retire(self, job: Job) -> None:
+        client = job.client
+        del client.jobs[job.id]
+        if job in client.unplanned:
+            client.unplanned.remove(job)
+        if job.group is client.group:
+            client.cursor = job.group.moment(job.epoch, job.keys[-1]) + 1
+            self._move_cursor(client)
+
+    def _release(self, job: Job) -> None:
+        spans, job.client.held = job.spans, job.client.held - job.size
+        job.spans, job.planned, job.unfinished, job.size = [], 0, 0, 0
+        for span in spans:
+            if span.chunk.runs is None:
+                span.chunk.waiters.remove(job)
+            self._window.unpin(span.chunk)
+
+    @staticmethod
+    def _move_cursor(client: Client) -> None:
+        if job := next((job for job in client.jobs.values() if job.group is client.group), None):
+            client.cursor = job.group.moment(job.epoch, job.keys[0])
+
+
+def _runs(span: Span) -> list[Run]:
+    chunk, start, stop = span
+    assert chunk.runs
+    numbers = range(bisect.bisect_right(chunk.starts, start) - 1, bisect.bisect_left(chunk.starts, stop))
+    pairs = ((chunk.runs[number], chunk.starts[number]) for number in numbers)
+    return [run.cut(max(0, start - first), min(run.count, stop - first)) for run, first in pairs]

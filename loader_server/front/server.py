@@ -1,0 +1,223 @@
+"""The front's loop: one thread that reads messages, drives the workshop, and sends replies."""
+
+import dataclasses
+import math
+import socket
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import zmq
+
+from loader_protocol.addresses import ENCRYPTED
+from loader_protocol.codec import ProtocolError, decode
+from loader_protocol.keys import ensure_key, key_path
+from loader_protocol.messages import (
+    BEAT_SECONDS,
+    Beat,
+    Bye,
+    Cancel,
+    Confirm,
+    Hello,
+    Message,
+    Refusal,
+    Request,
+    Status,
+    Welcome,
+)  # fmt: skip
+from loader_protocol.report import DatasetReport, Report, TrainerReport
+from loader_server import machine
+from loader_server.config.model import Config
+from loader_server.front.checks import choose_dataset, read_keys
+from loader_server.front.gate import Gate, Peer
+from loader_server.front.scheduler import Reply
+from loader_server.front.work import Client
+from loader_server.front.workshop import Workshop
+
+_LOADERS_PER_IO_THREAD = 4
+_LOADERS_PER_LANE = 8
+_MAX_LANES = 4
+_IDLE_MS = 100
+_SENDING_MS = 10
+"""ZeroMQ does not say when a frame has left, so the loop looks this often while any is on its way."""
+
+
+class Front:
+    def __init__(self, config: Config, local: Path) -> None:
+        settings = config.settings
+        loaders = machine.cores() if settings.workers == "auto" else settings.workers
+        encrypted = settings.address is not None and settings.address.startswith(ENCRYPTED)
+        key = ensure_key(key_path(settings.key_file)) if encrypted else None
+        self.members: list[str] = []
+        """The servers of the cluster that this one belongs to, if any."""
+        self._config = config
+        self._lanes = min(_MAX_LANES, math.ceil(loaders / _LOADERS_PER_LANE))
+        self._gate = Gate(local, settings.address, key, 1 + math.ceil(loaders / _LOADERS_PER_IO_THREAD))
+        self._workshop = Workshop(config, loaders, self._dismiss_all)
+        self._scheduler = self._workshop.scheduler
+        self._clients: dict[Peer, Client] = {}
+        self._peers: dict[Client, Peer] = {}
+        self._leaving: dict[Client, deque[tuple[Reply, list[zmq.MessageTracker]]]] = {}
+        self._delivered = 0
+        self._began = time.monotonic()
+        self._ready = False
+
+    def serve(self, stopped: Callable[[], bool], on_ready: Callable[[Report], None]) -> None:
+        pool = self._workshop.pool
+        before = next_beat = time.monotonic()
+        while not stopped():
+            now = time.monotonic()
+            pool.tick(now - before)
+            before = now
+            if not self._ready and len(pool.pids) == pool.size:
+                self._ready = True
+                on_ready(self.report())
+            if now >= next_beat:
+                next_beat = now + BEAT_SECONDS
+                for peer in list(self._clients):
+                    self._send(peer, Beat(self.members))
+                self._workshop.tidy(idle=not self._clients)
+            self._listen()
+            self._collect_sent()
+            self._workshop.hand_out()
+            self._send_replies()
+
+    def close(self) -> None:
+        self._workshop.pool.close()
+        self._gate.close()
+
+    def report(self) -> Report:
+        workshop = self._workshop
+        trainers: dict[str, list[Client]] = {}
+        for client in self._clients.values():
+            trainers.setdefault(client.trainer, []).append(client)
+        return Report(
+            host=socket.gethostname(),
+            uptime=time.monotonic() - self._began,
+            ready=self._ready,
+            addresses=self._gate.addresses,
+            members=self.members,
+            loaders=workshop.pool.pids,
+            restarts=workshop.pool.restarts,
+            busy=workshop.busy,
+            cpu=workshop.cpu,
+            made=workshop.made,
+            delivered=self._delivered + sum(client.delivered for client in self._clients.values()),
+            window_used=workshop.window.used,
+            window_limit=workshop.window.limit,
+            cache=dataclasses.replace(workshop.cache, **workshop.pool.cache._asdict()),
+            datasets=[
+                DatasetReport(n, o.info.size, workshop.bad.count(n)) for n, o in workshop.offers.items()
+            ],
+            trainers=[_report_trainer(lanes) for lanes in trainers.values()],
+        )
+
+    def _listen(self) -> None:
+        pool = self._workshop.pool
+        watched: list[tuple[Any, int]] = [(each, zmq.POLLIN) for each in self._gate.sockets]
+        watched += [
+            (d, zmq.POLLIN | zmq.POLLOUT if c.backlog else zmq.POLLIN) for d, c in pool.channels.items()
+        ]
+        for source, _ in zmq.zmq_poll(watched, _SENDING_MS if self._leaving else _IDLE_MS):
+            if isinstance(source, int):
+                pool.channels[source].flush()
+                pool.read(source)
+                continue
+            for peer, frames in self._gate.receive(source):
+                try:
+                    answer = self._handle(peer, decode(frames))
+                except ProtocolError as error:
+                    answer = Refusal("invalid", str(error))
+                if answer:
+                    self._send(peer, answer)
+
+    def _handle(self, peer: Peer, message: Message) -> Message | None:
+        client = self._clients.get(peer)
+        match message:
+            case Request() if client:
+                offer = self._workshop.offers[client.dataset]
+                keys = read_keys(message, client, offer.info)
+                if isinstance(keys, Refusal):
+                    return keys
+                client.waited = message.waited if 0 <= message.waited < math.inf else 0.0
+                self._scheduler.request(client, offer, message, keys)
+            case Confirm(number) if client:
+                if job := client.jobs.get(number):
+                    job.guess = False
+            case Cancel(number) if client:
+                self._scheduler.cancel(client, number)
+            case Request() | Confirm() | Cancel():
+                return Refusal("hello", "the server does not know this connection")
+            case Hello():
+                return self._greet(peer, message)
+            case Bye():
+                self._dismiss(peer)
+            case Status():
+                return self.report()
+            case _:
+                return Refusal("invalid", f"A server takes no {type(message).__name__} message.")
+        return None
+
+    def _greet(self, peer: Peer, hello: Hello) -> Message:
+        self._dismiss(peer)
+        settings, workshop = self._config.settings, self._workshop
+        if not self._ready:
+            return Refusal("wait", "the server is still building its index")
+        # A dismissed client counts until its replies have left, since they hold memory.
+        if len(self._peers.keys() | self._leaving.keys()) >= settings.max_clients * self._lanes:
+            return Refusal("full", f"The server has {settings.max_clients} trainers. Raise max_clients.")
+        offer = choose_dataset(hello, workshop.offers, self._config)
+        if isinstance(offer, Refusal):
+            return offer
+        name = offer.info.name
+        client = self._clients[peer] = Client(
+            hello.trainer[:200], name, settings.client_allowance // self._lanes
+        )
+        self._peers[client] = peer
+        workshop.visit += 1
+        variables = self._config.variables.get(name, {})
+        return Welcome(offer.info, workshop.pool.size, self._lanes, self.members, variables)
+
+    def _dismiss(self, peer: Peer) -> None:
+        if client := self._clients.pop(peer, None):
+            del self._peers[client]
+            self._delivered += client.delivered
+            self._scheduler.leave(client)
+
+    def _dismiss_all(self) -> None:
+        for peer in list(self._clients):
+            self._send(peer, Refusal("hello", "the server has loaded its data anew"))
+            self._dismiss(peer)
+
+    def _send(self, peer: Peer, message: Message) -> list[zmq.MessageTracker]:
+        trackers = self._gate.send(peer, message)
+        if trackers is None:
+            self._dismiss(peer)
+        return trackers or []
+
+    def _send_replies(self) -> None:
+        replies, self._scheduler.replies = self._scheduler.replies, []
+        for reply in replies:
+            client = reply.job.client
+            trackers = self._send(self._peers[client], reply.message) if client in self._peers else []
+            self._leaving.setdefault(client, deque()).append((reply, trackers))
+
+    def _collect_sent(self) -> None:
+        """Return the credit of replies whose frames ZeroMQ has let go of."""
+        for client, replies in list(self._leaving.items()):
+            while replies and all(tracker.done for tracker in replies[0][1]):
+                self._scheduler.sent(replies.popleft()[0])
+            if not replies:
+                del self._leaving[client]
+
+
+def _report_trainer(lanes: list[Client]) -> TrainerReport:
+    first = lanes[0]
+    epoch, position = divmod(first.cursor, first.group.size) if first.group else (0, 0)
+    delivered, shared, held = (
+        sum(getattr(lane, name) for lane in lanes) for name in ("delivered", "shared", "held")
+    )
+    waited = max(lane.waited for lane in lanes)
+    return TrainerReport(first.trainer, first.dataset, epoch, position, delivered, shared, waited, held)

@@ -1,0 +1,112 @@
+"""The things that the scheduler and the window reason about."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from loader_protocol.samples import Run
+from loader_server.pool.arena import NO_SLAB
+from loader_server.pool.orders import INDEX_BITS
+
+
+@dataclass(eq=False)
+class Cost:
+    """What a sample of one dataset has lately cost. Nothing is known until the first is made."""
+
+    seconds: float = 0.0
+    size: int = 0
+    ragged: bool = False
+
+    def learn(self, seconds: float, size: int) -> None:
+        self.ragged |= bool(self.size) and abs(size - self.size) > self.size // 16 + 256
+        self.size = max(size, self.size - self.size // 8) if self.ragged else size
+        # Quick to rise, so that a chunk sized for the cache is not cut for files that must be decoded.
+        self.seconds = max(seconds, 0.7 * self.seconds + 0.3 * seconds, 1e-9)
+
+
+@dataclass(eq=False)
+class Group:
+    """The trainers that share samples: those with the same dataset and seed."""
+
+    dataset: str
+    field_name: str
+    seed: int
+    size: int
+    min_chunk: int
+    cost: Cost
+    members: set["Client"] = field(default_factory=set)
+    tables: dict[int, dict[int, "Chunk"]] = field(default_factory=dict)
+    """For each epoch, the chunk that holds each key, finished or not."""
+    strikes: dict[tuple[int, int], tuple[int, str]] = field(default_factory=dict)
+    """How often a loader was lost on an epoch's key, and how it was lost last."""
+
+    def moment(self, epoch: int, key: int) -> int:
+        """A key's place in the run as a whole, in samples."""
+        return epoch * self.size + (key >> INDEX_BITS)
+
+
+@dataclass(eq=False)
+class Chunk:
+    """Samples that one loader makes in one go, and that stay or leave the window together."""
+
+    group: Group
+    epoch: int
+    keys: list[int]
+    size: int
+    """In bytes: an estimate until it is finished."""
+    owner: object
+    """Stands for the request that it was made for."""
+    slab: slice = field(default_factory=lambda: NO_SLAB)
+    runs: list[Run] | None = None
+    starts: list[int] = field(default_factory=list)
+    """The row at which each run starts."""
+    errors: dict[int, str] = field(default_factory=dict)
+    """By row. Such a sample fails the requests that hold it."""
+    pins: int = 0
+    waiters: list["Job"] = field(default_factory=list)
+
+
+class Span(NamedTuple):
+    chunk: Chunk
+    start: int
+    stop: int
+
+
+@dataclass(eq=False)
+class Job:
+    """A request that has not been answered."""
+
+    client: "Client"
+    id: int
+    group: Group
+    epoch: int
+    keys: list[int]
+    guess: bool
+    token: object = field(default_factory=object)
+    spans: list[Span] = field(default_factory=list)
+    """The chunks that hold its first `planned` keys. Each is pinned."""
+    planned: int = 0
+    unfinished: int = 0
+    size: int = 0
+
+
+@dataclass(eq=False)
+class Client:
+    """One connection of a trainer."""
+
+    trainer: str
+    dataset: str
+    allowance: int
+    group: Group | None = None
+    jobs: dict[int, Job] = field(default_factory=dict)
+    unplanned: list[Job] = field(default_factory=list)
+    unsent: int = 0
+    """Replies that have not yet left the process."""
+    held: int = 0
+    """Bytes pinned by its jobs and unsent replies: the credit that it has used."""
+    cursor: int = 0
+    """The `Group.moment` of the first sample that it still needs."""
+    spent: float = 0.0
+    """Loader seconds, on the scheduler's clock."""
+    delivered: int = 0
+    shared: int = 0
+    waited: float = 0.0

@@ -1,0 +1,1 @@
+"""What a loader does with a chunk of keys: source, decode, transform, pack."""

@@ -1,0 +1,67 @@
+"""What becomes of an exception while a sample is made: another try, a bad sample, or an error."""
+
+import errno
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from loader_server.errors import BadSample, ServerError
+from loader_server.pool.orders import Failure
+
+T = TypeVar("T")
+
+_LASTING = frozenset({errno.ENOENT, errno.EACCES, errno.EPERM, errno.EISDIR, errno.ENOTDIR, errno.ELOOP})
+_LASTING_SECONDS = 0.5
+"""Even a missing file gets a moment: it may be in the middle of being replaced."""
+_FIRST_PAUSE = 0.02
+_MAX_MESSAGE = 8000
+
+
+@dataclass(frozen=True)
+class Attempts:
+    dataset: str
+    name: Callable[[int], str]
+    patience: float
+    """Seconds for which a read error that may pass is retried."""
+
+    def __call__(self, make: Callable[..., T], index: int, *arguments: object) -> T | Failure:
+        """`make(index, *arguments)`, or why that failed."""
+        waited, pause = 0.0, _FIRST_PAUSE
+        while True:
+            try:
+                return make(index, *arguments)
+            except (Exception, SystemExit) as error:
+                if waited >= self._patience_with(error):
+                    return self._explain(index, error, waited)
+            time.sleep(pause)
+            waited, pause = waited + pause, min(2 * pause, self.patience / 8)
+
+    def _patience_with(self, error: BaseException) -> float:
+        if _may_pass(error):
+            return self.patience
+        return _LASTING_SECONDS if isinstance(error, FileNotFoundError) else 0
+
+    def _explain(self, index: int, error: BaseException, waited: float) -> Failure:
+        passing = _may_pass(error)
+        if isinstance(error, BadSample):
+            what = f"{error}."
+        elif isinstance(error, ServerError):
+            what = str(error)
+        elif passing:
+            what = f"could not be read for {waited:.0f} s ({error!r}). Check the storage, then resume."
+        elif isinstance(error, OSError) and error.filename == self.name(index):
+            what = f"cannot be read ({error.strerror})."
+        else:
+            trace = "".join(traceback.format_exception(error))[-_MAX_MESSAGE:]
+            what = f"raised {type(error).__name__} in the loader (index {index}):\n{trace}"
+        message = f"{self.dataset}: {self.name(index)} {what}".encode(errors="backslashreplace").decode()
+        return Failure(message, replaceable=not passing and not isinstance(error, ServerError))
+
+
+def _may_pass(error: BaseException) -> bool:
+    """Pillow raises `OSError` for damaged files too, but without an errno."""
+    if isinstance(error, ConnectionError | TimeoutError | MemoryError):
+        return True
+    return isinstance(error, OSError) and error.errno is not None and error.errno not in _LASTING

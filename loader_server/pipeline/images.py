@@ -1,0 +1,84 @@
+"""Makes the samples of an image source: decode, the leading steps, the memory cache, the random steps."""
+
+import contextlib
+from dataclasses import dataclass
+
+from loader_server.cache.shelf import Shelf, ShelvedPhoto, ShelvingPhoto
+from loader_server.decode.photo import Pixels
+from loader_server.pipeline.attempts import Attempts
+from loader_server.pipeline.flatten import Flat, flatten
+from loader_server.pipeline.keys import Keys
+from loader_server.pipeline.leaves import Stacked
+from loader_server.pipeline.makers import Made
+from loader_server.pipeline.reading import Reader
+from loader_server.sources.base import ImageSource
+from loader_server.transforms.chain import Chain
+from loader_server.transforms.nesting import run
+from loader_server.transforms.picture import Picture
+from loader_server.transforms.scene import Scene
+from loader_server.transforms.step import Draws, Step
+
+
+@dataclass
+class ImageMaker:
+    reader: Reader
+    lead: tuple[Step, ...]
+    """The steps before the first random one."""
+    chain: Chain
+    shelf: Shelf | None
+    attempt: Attempts
+
+    def make(self, keys: Keys, cached: bool = True) -> Made:
+        source, counts = self.reader.source, self.reader.counts
+        shelf = self.shelf if cached else None
+        draws, unread = keys.draws(self.chain.draws), keys.indices
+        if shelf:
+            shelf.review(keys.indices, keys.visit, source.stamp)
+            unread = keys.indices[~shelf.holds(keys.indices)]
+            counts.hits += len(keys.indices)
+            # A source with a `sample` of its own puts more around the image than a stack has room for.
+            if not len(unread) and self.chain.stackable and type(source).sample is ImageSource.sample:
+                images = shelf.stack(keys.indices)
+                if images is not None and (images := self.chain.on_stack(images, draws)) is not None:
+                    labels = None if source.labels is None else source.labels[keys.indices]
+                    return Stacked(images, self.chain.finish, labels)
+        self.reader.read_ahead(unread.tolist())
+        pairs = zip(keys.indices.tolist(), draws.tolist(), strict=True)
+        return [self.attempt(self._one, index, row, shelf, keys.visit) for index, row in pairs]
+
+    def _one(self, index: int, draws: Draws, shelf: Shelf | None, visit: int) -> Flat:
+        scene = self._shelved(index, shelf, visit) if shelf else self._fresh(index)
+        image = self.chain(scene, draws)
+        return flatten(self.reader.source.sample(index, image, scene.annotations))
+
+    def _fresh(self, index: int) -> Scene:
+        self.reader.counts.misses += 1
+        photo = self.reader.open(index)
+        scene = Scene(Picture.of(photo), self.reader.source.annotations(index, photo.height, photo.width))
+        if self.lead:
+            run(self.lead, scene, ())
+            # Settled here even with no cache, so that later steps see the same pixels with and without.
+            scene.show(scene.pixels())
+        return scene
+
+    def _shelved(self, index: int, shelf: Shelf, visit: int) -> Scene:
+        if facts := shelf.facts(index):
+            with contextlib.suppress(LookupError):
+                photo = ShelvedPhoto(
+                    shelf, index, facts, lambda: self._shelving(index, shelf, visit).picture.photo
+                )
+                return Scene(Picture.of(photo), shelf.annotations(index, facts))
+        return self._shelving(index, shelf, visit)
+
+    def _shelving(self, index: int, shelf: Shelf, visit: int) -> Scene:
+        self.reader.counts.hits -= 1
+        stamp = self.reader.source.stamp(index)  # Before the read, so that a change during it is seen later.
+        scene = self._fresh(index)
+        photo, annotations = scene.picture.photo, scene.annotations
+
+        def keep(shrink: int, pixels: Pixels) -> None:
+            shelf.put(index, stamp, visit, photo, shrink, pixels, annotations)
+
+        if scene.result is None:
+            scene.picture = Picture.of(ShelvingPhoto(photo, shelf.memory, keep))
+        return scene

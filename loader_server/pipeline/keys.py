@@ -1,0 +1,25 @@
+"""Which samples a chunk holds, and the random numbers that belong to each."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from loader_protocol.hashing import Words, stream, uniform, word
+
+
+@dataclass(frozen=True)
+class Keys:
+    seed: int
+    epoch: int
+    positions: NDArray[np.int64]
+    indices: NDArray[np.int64]
+    visit: int = 0
+    """How many trainers have come to the server. Cached files are looked at again when it rises."""
+
+    def seeds(self) -> Words:
+        """One word for each sample, from which all its randomness follows."""
+        return stream(stream(word("sample", self.seed, self.epoch), self.positions), self.indices)
+
+    def draws(self, count: int) -> NDArray[np.float64]:
+        return uniform(stream(self.seeds()[:, None], np.arange(count)))

@@ -1,0 +1,42 @@
+"""What turns keys into samples, for everything but images that the server decodes itself."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from loader_server.pipeline.attempts import Attempts
+from loader_server.pipeline.flatten import Flat, flatten
+from loader_server.pipeline.keys import Keys
+from loader_server.pipeline.leaves import Stacked
+from loader_server.pool.orders import Failure
+from loader_server.sources.base import SampleSource
+
+Made = list[Flat | Failure] | Stacked
+
+
+class Maker(Protocol):
+    def make(self, keys: Keys, cached: bool = True) -> Made:
+        """The samples. They may be views of the memory cache, unless `cached` is false."""
+
+
+@dataclass
+class SampleMaker:
+    source: SampleSource
+    attempt: Attempts
+
+    def make(self, keys: Keys, cached: bool = True) -> Made:
+        pairs = zip(keys.indices.tolist(), keys.seeds().tolist(), strict=True)
+        return [self.attempt(self._one, index, seed, keys.epoch) for index, seed in pairs]
+
+    def _one(self, index: int, seed: int, epoch: int) -> Flat:
+        return flatten(self.source.get(index, seed, epoch))
+
+
+@dataclass
+class FieldMaker:
+    """Labels, paths and the like travel as samples do."""
+
+    get: Callable[[int], Any]
+
+    def make(self, keys: Keys, cached: bool = True) -> Made:
+        return [flatten(self.get(index)) for index in keys.indices.tolist()]

@@ -1,0 +1,85 @@
+"""The template process: builds the datasets once, then forks a loader for each socket that it is sent.
+
+It starts no thread and opens no ZeroMQ socket, so it is always safe to fork. It also owns the memory cache.
+"""
+
+import faulthandler
+import gc
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+from loader_server.cache.memory import Memory
+from loader_server.config.model import Config
+from loader_server.errors import ServerError
+from loader_server.logs import log_to_stderr
+from loader_server.pipeline.library import Library
+from loader_server.pool.channel import Channel
+from loader_server.pool.lifetime import depend_on
+from loader_server.pool.loader import serve_tasks
+from loader_server.pool.orders import BuildFailed, Built, CacheUse
+from loader_server.shared_memory import SharedFile
+
+_GOVERN_SECONDS = 0.1
+
+
+def main(front: int, control_descriptor: int, arena_descriptor: int) -> None:
+    depend_on(front, oom_score=1000)
+    log_to_stderr()
+    faulthandler.enable()
+    os.set_inheritable(control_descriptor, False)
+    control = Channel(socket.socket(fileno=control_descriptor), blocking=True)
+    while not (received := control.receive()):
+        pass
+    config: Config = received[0]
+    arena = SharedFile(arena_descriptor)
+    memory = Memory(config.settings.cache.memory) if config.settings.cache.memory else None
+    try:
+        library = Library(config, memory)
+        datasets = {name: library.dataset(name) for name in config.settings.datasets}
+    except ServerError as error:
+        control.send(BuildFailed(f"{config.path}: {error}" if config.path else str(error)))
+        return
+    gc.freeze()  # Or each loader's collector would write to every object, and so copy its page.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Dead loaders need no waiting for.
+    control.send(Built({name: dataset.offer for name, dataset in datasets.items()}))
+    _fork_on_request(control, memory, lambda channel: serve_tasks(channel, library, datasets, arena.view))
+
+
+def _fork_on_request(control: Channel, memory: Memory | None, serve: Callable[[Channel], None]) -> None:
+    template, reported = os.getpid(), None
+    while True:
+        if select.select([control.socket], [], [], _GOVERN_SECONDS)[0]:
+            _, descriptors, _, _ = socket.recv_fds(control.socket, 1, 1)
+            if not descriptors:  # The front is gone.
+                os.killpg(0, signal.SIGKILL)
+            with socket.socket(fileno=descriptors[0]) as end:
+                end.set_inheritable(False)
+                sys.stdout.flush()
+                if os.fork() == 0:
+                    control.socket.close()
+                    _become_loader(template, Channel(end, blocking=True), serve)
+        elif memory:
+            memory.govern()
+            if (use := CacheUse(memory.used, memory.limit)) != reported:
+                control.send(reported := use)
+
+
+def _become_loader(template: int, channel: Channel, serve: Callable[[Channel], None]) -> NoReturn:
+    try:
+        depend_on(template, oom_score=500)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        serve(channel)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

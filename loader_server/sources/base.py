@@ -1,0 +1,99 @@
+"""What every source offers. A source is opened once, in the template, and its loaders inherit it by fork."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from loader_server.config.fields import Section
+from loader_server.config.model import DatasetConfig
+from loader_server.transforms.annotations import Annotations
+
+
+class Source(ABC):
+    size: int
+    fingerprint: str
+    """Stands for the samples' names, labels and order. Checkpoints hold it: no absolute path or time."""
+    classes: Sequence[str] = ()
+    category_ids: Sequence[int] = ()
+    watched: Sequence[str] = ()
+    """Local files that the source was built from. New trainers are turned away once one has changed."""
+    min_chunk = 1
+    """How many samples a loader should be given at once, for a source that reads them concurrently."""
+
+    @abstractmethod
+    def name(self, index: int) -> str:
+        """The sample's path, or whatever else names it in an error."""
+
+    def content(self) -> str:
+        """A cheap spot check of what the samples hold, the same wherever the data is copied."""
+        return ""
+
+    def fields(self) -> dict[str, Callable[[int], Any]]:
+        """What a trainer can ask for by index besides the sample, such as "targets" and "paths"."""
+        return {}
+
+
+class ImageSource(Source):
+    """Gives encoded images, which the server decodes, caches and transforms."""
+
+    labels: NDArray[Any] | None = None
+    """One number or one row of numbers for each sample."""
+
+    @abstractmethod
+    def read(self, index: int) -> bytes:
+        """The image file's bytes. An `OSError` is retried if it may pass."""
+
+    @abstractmethod
+    def stamp(self, index: int) -> bytes:
+        """Cheap to get, and different whenever the sample's files have changed. Caches rely on it."""
+
+    def read_ahead(self, indices: Sequence[int]) -> None:
+        """These samples are about to be read, in this order."""
+
+    def annotations(self, index: int, height: int, width: int) -> Annotations | None:
+        """The masks or boxes that go with an upright image of this size."""
+        return None
+
+    def sample(self, index: int, image: object, annotations: Annotations | None) -> object:
+        """What the trainer gets, around the finished image."""
+        return image if self.labels is None else (image, self.labels[index])
+
+    def fields(self) -> dict[str, Callable[[int], Any]]:
+        if (labels := self.labels) is None:
+            return {"paths": self.name}
+        return {"paths": self.name, "targets": lambda index: labels[index].tolist()}
+
+
+class SampleSource(Source):
+    """Gives finished samples."""
+
+    @abstractmethod
+    def get(self, index: int, seed: int, epoch: int) -> object:
+        """The sample, made with every random generator set from the 64-bit `seed`."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a source may need to know while it opens."""
+
+    name: str
+    base: Path
+    cache_dir: Path | None
+    datasets: Mapping[str, DatasetConfig]
+    specs: Mapping[str, "SourceSpec"]
+    source_of: Callable[[str], Source]
+    """The source of another dataset of the config, opened if it is not yet."""
+
+
+class SourceSpec(Section):
+    """A `source:` section."""
+
+    type: str
+
+    @abstractmethod
+    def open(self, context: Context) -> Source:
+        """Build the index. Raises `ServerError` for what the user must fix."""

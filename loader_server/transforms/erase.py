@@ -1,0 +1,53 @@
+"""RandomErasing. After a step that makes floats, the client does the erasing, so the wire stays uint8."""
+
+import math
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import BeforeValidator
+
+from loader_server.transforms.closing import Channels
+from loader_server.transforms.scene import Scene
+from loader_server.transforms.step import Draws, PositiveRange, Probability, Range, Step, between
+
+_TRIES = 10
+
+Rectangle = tuple[int, int, int, int, int]
+"""Top, left, height, width, and a seed for the noise. All are 0 where nothing is erased."""
+
+
+class RandomErasing(Step):
+    p: Probability = 0.5
+    scale: Range = (0.02, 0.33)
+    ratio: PositiveRange = (0.3, 3.3)
+    value: Annotated[
+        Literal["random"] | Channels, BeforeValidator(lambda value: "random" if value is None else value)
+    ] = (0.0,)
+    inplace: bool = False
+
+    @property
+    def draws(self) -> int:
+        return 4 + 2 * _TRIES
+
+    @property
+    def fill(self) -> tuple[float, ...]:
+        return () if self.value == "random" else self.value
+
+    def __call__(self, scene: Scene, draws: Draws) -> None:
+        top, left, height, width, seed = self.rectangle(*scene.size, draws)
+        if height:
+            pixels = scene.pixels().copy()
+            region = pixels[top : top + height, left : left + width]
+            noise = np.random.default_rng(seed).integers
+            region[...] = np.clip(self.fill, 0, 255) if self.fill else noise(0, 256, region.shape, np.uint8)
+            scene.show(pixels)
+
+    def rectangle(self, height: int, width: int, draws: Draws) -> Rectangle:
+        for attempt in range(4, len(draws) if draws[0] < self.p else 0, 2):
+            area = height * width * max(0, between(draws[attempt], *self.scale))
+            aspect = self.ratio[0] * (self.ratio[1] / self.ratio[0]) ** draws[attempt + 1]
+            rows, columns = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+            if rows < height and columns < width:
+                top, left = int(draws[1] * (height - rows + 1)), int(draws[2] * (width - columns + 1))
+                return top, left, rows, columns, int(draws[3] * 2**31)
+        return 0, 0, 0, 0, 0

@@ -1,0 +1,39 @@
+"""RandomHorizontalFlip and RandomVerticalFlip."""
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from loader_server.decode.photo import Pixels
+from loader_server.transforms.scene import Scene
+from loader_server.transforms.step import Draws, Probability, Step
+
+
+class _RandomFlip(Step):
+    p: Probability = 0.5
+
+    @property
+    def draws(self) -> int:
+        return 1
+
+    def __call__(self, scene: Scene, draws: Draws) -> None:
+        if draws[0] < self.p:
+            scene.flip(horizontal=isinstance(self, RandomHorizontalFlip))
+
+    def on_stack(self, images: Pixels, draws: NDArray[np.float64]) -> Pixels:
+        chosen = draws[:, 0] < self.p
+        if chosen.any():
+            images[chosen] = self._flip_stack(images[chosen])
+        return images
+
+    def _flip_stack(self, images: Pixels) -> Pixels:
+        return images[:, ::-1]
+
+
+class RandomHorizontalFlip(_RandomFlip):
+    def _flip_stack(self, images: Pixels) -> Pixels:
+        return np.asarray(cv2.flip(images.reshape(-1, *images.shape[2:]), 1), np.uint8).reshape(images.shape)
+
+
+class RandomVerticalFlip(_RandomFlip):
+    pass

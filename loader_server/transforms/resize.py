@@ -1,0 +1,83 @@
+"""Resize and RandomResizedCrop."""
+
+import math
+from typing import Self
+
+from pydantic import model_validator
+
+from loader_server.decode.photo import Window
+from loader_server.transforms.scene import Scene
+from loader_server.transforms.step import (
+    Draws,
+    Interpolation,
+    PositiveRange,
+    Range,
+    Side,
+    Size,
+    Sizes,
+    Step,
+    between,
+)
+
+_TRIES = 10
+
+
+class Resize(Step):
+    size: Sizes | None
+    interpolation: Interpolation = "bilinear"
+    max_size: Side | None = None
+    antialias: bool | None = True
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.size is None and self.max_size is None:
+            raise ValueError("give size or max_size.")
+        if self.size and self.max_size and (len(self.size) == 2 or self.max_size <= self.size[0]):
+            raise ValueError("max_size needs a size that is one number, and smaller than it.")
+        return self
+
+    def __call__(self, scene: Scene, draws: Draws) -> None:
+        scene.resize(*self._target(*scene.size), self.interpolation, self.antialias is not False)
+
+    def _target(self, height: int, width: int) -> tuple[int, int]:
+        if self.size and len(self.size) == 2:
+            return self.size[0], self.size[1]
+        short, long = sorted((height, width))
+        if self.size:
+            short, long = self.size[0], int(self.size[0] * long / short)
+        if self.max_size and (long > self.max_size or not self.size):
+            short, long = max(1, int(self.max_size * short / long)), self.max_size
+        return (long, short) if width <= height else (short, long)
+
+
+class RandomResizedCrop(Step):
+    size: Size
+    scale: Range = (0.08, 1.0)
+    ratio: PositiveRange = (3 / 4, 4 / 3)
+    interpolation: Interpolation = "bilinear"
+    antialias: bool | None = True
+
+    @property
+    def draws(self) -> int:
+        return 2 + 2 * _TRIES
+
+    def __call__(self, scene: Scene, draws: Draws) -> None:
+        scene.crop(self.window(*scene.size, draws))
+        scene.resize(self.size[0], self.size[1], self.interpolation, self.antialias is not False)
+
+    def window(self, height: int, width: int, draws: Draws) -> Window:
+        narrowest, widest = self.ratio
+        for attempt in range(2, len(draws), 2):
+            area = height * width * max(0, between(draws[attempt], *self.scale))
+            aspect = narrowest * (widest / narrowest) ** draws[attempt + 1]
+            rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+            if 0 < rows <= height and 0 < columns <= width:
+                return (
+                    int(draws[0] * (height - rows + 1)),
+                    int(draws[1] * (width - columns + 1)),
+                    rows,
+                    columns,
+                )
+        rows = max(1, round(width / narrowest)) if width / height < narrowest else height
+        columns = max(1, round(height * widest)) if width / height > widest else width
+        return (height - rows) // 2, (width - columns) // 2, rows, columns

@@ -1,0 +1,38 @@
+"""Views: several augmentations of one decode, for self-supervised training."""
+
+from collections.abc import Sequence
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from loader_server.errors import ServerError
+from loader_server.transforms.nesting import Steps
+from loader_server.transforms.scene import Scene
+from loader_server.transforms.step import Draws, Step
+
+
+class Views(Step):
+    """Either `count` views through the same `transforms`, or one view for each list in `each`."""
+
+    count: int = Field(2, ge=1, le=64)
+    transforms: Steps = ()
+    each: list[Steps] = Field([], max_length=64)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if bool(self.transforms) == bool(self.each) or (self.each and "count" in self.model_fields_set):
+            raise ValueError(
+                "give `transforms` and `count`, or `each` with a list of transforms for each view."
+            )
+        return self
+
+    @property
+    def branches(self) -> list[tuple[Step, ...]]:
+        return self.each or [self.transforms] * self.count
+
+    @property
+    def watched(self) -> Sequence[str]:
+        return [path for branch in self.branches for step in branch for path in step.watched]
+
+    def __call__(self, scene: Scene, draws: Draws) -> None:
+        raise ServerError("cannot be split into views inside another transform. Move Views out of it.")

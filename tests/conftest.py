@@ -1,0 +1,57 @@
+import contextlib
+import os
+import tempfile
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import loader_server
+from tests.kit import AUGMENT, NORMALIZE, folder_dataset, make_folder
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_folders():
+    """Keeps sockets and keys away from the user's own. The path is short, as a socket's must be."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LOADER_SERVER_SOCKET_DIR", folder)
+        patch.setenv("XDG_CONFIG_HOME", os.path.join(folder, "config"))
+        for name in ("LOADER_SERVER_KEY_FILE", "RANK", "WORLD_SIZE"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """100 small JPEGs of mixed sizes in 3 classes. Do not change them."""
+    return make_folder(tmp_path_factory.mktemp("photos"), 100)
+
+
+@pytest.fixture(scope="session")
+def server(private_folders, photos):
+    """A server to share, for tests that do it no harm."""
+    datasets = {
+        "train": folder_dataset(photos),
+        "float": folder_dataset(photos, [*AUGMENT, NORMALIZE]),
+        "val": folder_dataset(photos, [{"Resize": {"size": 40}}, {"CenterCrop": {"size": 32}}]),
+        "ragged": folder_dataset(photos, []),
+    }
+    with loader_server.start({"workers": 2, "datasets": datasets}) as running:
+        yield running
+
+
+@pytest.fixture
+def serve():
+    """`serve(config)` starts a server that ends with the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda config, **options: stack.enter_context(loader_server.start(config, **options))
