@@ -1,7 +1,8 @@
 """Finished samples that no request holds, kept for the trainers that will ask for them later.
 
-When it is full it drops what the connected trainers will need last. Among chunks that none of them needs it
-drops the newest: the oldest are what a trainer that starts late will ask for first.
+When it is full it drops what the connected trainers will need last. Chunks that none of them needs may fill
+half of it, oldest first, since those are what a trainer that starts late will ask for. That is not done for
+samples in the memory cache: making them again costs no more than the fresh pages to keep them would.
 """
 
 import bisect
@@ -37,8 +38,8 @@ class Window:
             return
         group = chunk.group
         charge = chunk.size + _BOOKKEEPING_PER_KEY * len(chunk.keys) + _BOOKKEEPING_PER_RUN * len(chunk.runs)
-        full = self.used + charge > self.limit
-        if chunk.errors or not group.members or (full and _wait(chunk, _cursors(group)) == math.inf):
+        unwanted = chunk.cached or self.used + charge > self.limit // 2
+        if chunk.errors or not group.members or (unwanted and _wait(chunk, _cursors(group)) == math.inf):
             self.drop(chunk)
             return
         self._kept[chunk] = charge

@@ -61,6 +61,8 @@ class Chunk:
     """The row at which each run starts."""
     errors: dict[int, str] = field(default_factory=dict)
     """By row. Such a sample fails the requests that hold it."""
+    cached: bool = False
+    """Whether the memory cache holds what its samples are made from."""
     pins: int = 0
     waiters: list["Job"] = field(default_factory=list)
 

@@ -9,7 +9,7 @@ from loader_server.pipeline.attempts import Attempts
 from loader_server.pipeline.flatten import Flat, flatten
 from loader_server.pipeline.keys import Keys
 from loader_server.pipeline.leaves import Stacked
-from loader_server.pipeline.makers import Made
+from loader_server.pipeline.makers import Made, Maker
 from loader_server.pipeline.reading import Reader
 from loader_server.sources.base import ImageSource
 from loader_server.transforms.chain import Chain
@@ -20,7 +20,7 @@ from loader_server.transforms.step import Draws, Step
 
 
 @dataclass
-class ImageMaker:
+class ImageMaker(Maker):
     reader: Reader
     lead: tuple[Step, ...]
     """The steps before the first random one."""
@@ -45,6 +45,9 @@ class ImageMaker:
         self.reader.read_ahead(unread.tolist())
         pairs = zip(keys.indices.tolist(), draws.tolist(), strict=True)
         return [self.attempt(self._one, index, row, shelf, keys.visit) for index, row in pairs]
+
+    def holds(self, keys: Keys) -> bool:
+        return self.shelf is not None and bool(self.shelf.holds(keys.indices).all())
 
     def _one(self, index: int, draws: Draws, shelf: Shelf | None, visit: int) -> Flat:
         scene = self._shelved(index, shelf, visit) if shelf else self._fresh(index)

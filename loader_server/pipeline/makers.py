@@ -1,8 +1,9 @@
 """What turns keys into samples, for everything but images that the server decodes itself."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from loader_server.pipeline.attempts import Attempts
 from loader_server.pipeline.flatten import Flat, flatten
@@ -14,13 +15,18 @@ from loader_server.sources.base import SampleSource
 Made = list[Flat | Failure] | Stacked
 
 
-class Maker(Protocol):
+class Maker(ABC):
+    @abstractmethod
     def make(self, keys: Keys, cached: bool = True) -> Made:
         """The samples. They may be views of the memory cache, unless `cached` is false."""
 
+    def holds(self, keys: Keys) -> bool:
+        """Whether the memory cache has all these samples."""
+        return False
+
 
 @dataclass
-class SampleMaker:
+class SampleMaker(Maker):
     source: SampleSource
     attempt: Attempts
 
@@ -33,7 +39,7 @@ class SampleMaker:
 
 
 @dataclass
-class FieldMaker:
+class FieldMaker(Maker):
     """Labels, paths and the like travel as samples do."""
 
     get: Callable[[int], Any]

@@ -31,15 +31,14 @@ def _perform(task: Task, library: Library, dataset: Dataset, slab: memoryview) -
         index = int(keys.indices[0])
         message = f"{task.dataset}: {dataset.source.name(index)} (index {index}) {task.verdict}"
         return Done([Failure(message, replaceable=False)])
-    memory, counts = library.memory, library.counts
+    maker, memory, counts = dataset.makers[task.field], library.memory, library.counts
     generation = memory and memory.generation
     for cached in (True, False):
         counts.hits = counts.misses = counts.tile_hits = 0
         packer = Packer(slab)
-        packer.pack(dataset.makers[task.field].make(keys, cached))
+        packer.pack(maker.make(keys, cached))
         if generation == (memory and memory.generation):  # Else the cache changed under the reads.
             break
-    seconds, cpu = time.monotonic() - began, time.process_time() - cpu
-    return Done(
-        packer.runs, packer.used, packer.size, seconds, cpu, counts.hits, counts.misses, counts.tile_hits
-    )
+    times = time.monotonic() - began, time.process_time() - cpu
+    uses = counts.hits, counts.misses, counts.tile_hits
+    return Done(packer.runs, packer.used, packer.size, *times, *uses, maker.holds(keys))

@@ -77,3 +77,4 @@ class Done(NamedTuple):
     hits: int = 0
     misses: int = 0
     tile_hits: int = 0
+    cached: bool = False

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 _SMALL = 1 << 20
 _SPARE = 4
+_LARGEST_KEPT = (32 << 20) - (64 << 10)
 _ALIGNMENT = 64
 
 
@@ -18,6 +19,9 @@ class Buffers:
 
     def __init__(self) -> None:
         self._free: deque[NDArray[np.uint8]] = deque(maxlen=_SPARE)
+        # glibc keeps up to twice the largest block ever freed. Without this it would hand the memory of
+        # received frames back to the system after every batch, and fault it in again for the next.
+        np.empty(_LARGEST_KEPT, np.uint8)
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         """An array to hand to `torch.from_numpy` as it is: its memory is reused when this object dies."""

@@ -54,9 +54,12 @@ def branch(layout: Layout, items: list[Any]) -> Any:
 @functools.lru_cache(maxsize=256)
 def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
     """A look-alike of the user's class: nothing that a server names is ever imported."""
-    kind: Any = namedtuple(name, fields, rename=True)  # type: ignore[misc]
-    kind.__reduce__ = lambda self: (_rebuild, (name, fields, tuple(self)))
-    return kind
+
+    def reduce(self: tuple[Any, ...]) -> object:
+        return _rebuild, (name, fields, tuple(self))
+
+    base = namedtuple(name, fields, rename=True)  # type: ignore[misc]
+    return type(name, (base,), {"__slots__": (), "__reduce__": reduce})
 
 
 def _rebuild(name: str, fields: tuple[str, ...], items: tuple[Any, ...]) -> Any:
