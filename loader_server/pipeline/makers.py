@@ -35,7 +35,10 @@ class SampleMaker(Maker):
         return [self.attempt(self._one, index, seed, keys.epoch) for index, seed in pairs]
 
     def _one(self, index: int, seed: int, epoch: int) -> Flat:
-        return flatten(self.source.get(index, seed, epoch))
+        flat = flatten(self.source.get(index, seed, epoch))
+        # A chunk is packed once it is whole, and by then a Dataset may have written to its buffer again.
+        flat.arrays[:] = [part.copy() if isinstance(part, np.ndarray) else part for part in flat.arrays]
+        return flat
 
 
 @dataclass

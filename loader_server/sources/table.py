@@ -8,9 +8,11 @@ from loader_server.config.fields import parse
 from loader_server.errors import ServerError
 from loader_server.sources.base import SourceSpec
 from loader_server.sources.image_folder import ImageFolderSpec
+from loader_server.sources.python import PythonSpec
 
 SOURCES: dict[str, type[SourceSpec]] = {
     "image_folder": ImageFolderSpec,
+    "python": PythonSpec,
 }
 
 

@@ -1,0 +1,173 @@
+"""Any map-style Dataset, built once by the user's factory."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Annotated, Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+from pydantic import BeforeValidator
+
+from loader_protocol.hashing import digest, word
+from loader_server.errors import ServerError
+from loader_server.sources.base import Context, SampleSource, Source, SourceSpec
+from loader_server.sources.open_files import reopened_after_fork
+from loader_server.user_code import Generators, blaming_user, load_factory, seed_globals, source_files
+
+_BUILD_SEED = 0
+
+
+def _factory_name(factory: Any) -> Any:
+    """A config that is a dict may hold the function itself."""
+    if callable(factory) and hasattr(factory, "__qualname__"):
+        return f"{factory.__module__}:{factory.__qualname__}"
+    return factory
+
+
+class PythonSpec(SourceSpec):
+    factory: Annotated[str, BeforeValidator(_factory_name)]
+    kwargs: Annotated[dict[str, Any], BeforeValidator(lambda keys: {} if keys is None else keys)] = {}
+
+    def open(self, context: Context) -> Source:
+        with reopened_after_fork(), blaming_user(f"building {self.factory}"):
+            # A module may draw numbers as it is imported, and torch can be seeded only once it is there.
+            import torch.utils.data
+
+            seed_globals(_BUILD_SEED)
+            factory, _ = load_factory(self.factory, context.base)
+            seed_globals(_BUILD_SEED)
+            dataset = factory(**self.kwargs)
+            if isinstance(dataset, torch.utils.data.IterableDataset) or not _is_map_style(dataset):
+                raise ServerError(self._refusal(dataset))
+            source = PythonSource(dataset)
+        source.watched = source_files(self.factory, context.base)
+        source.fingerprint = digest(self.factory, _portable(self.kwargs), source.outline())
+        return source
+
+    def _refusal(self, dataset: object) -> str:
+        kind = type(dataset).__name__
+        if isinstance(dataset, sys.modules["torch"].utils.data.IterableDataset):
+            return (
+                f"{self.factory} returned an IterableDataset ({kind}), but samples are asked for by index. "
+                "Give it __len__ and __getitem__ as a Dataset or, for WebDataset shards, use type: tar."
+            )
+        hint = " Return the DataLoader's dataset." if kind == "DataLoader" else ""
+        return f"{self.factory} returned a {kind}, not one Dataset with __len__ and __getitem__.{hint}"
+
+
+class PythonSource(SampleSource):
+    def __init__(self, dataset: Any) -> None:
+        self.size = len(dataset)
+        self.classes = _classes(dataset)
+        self._dataset = dataset
+        self._targets = _targets(dataset)
+        self._generators = Generators(dataset)
+        self._reseeds, self._set_epochs = list(_hooks(dataset, "reseed")), list(_hooks(dataset, "set_epoch"))
+        self._epoch: int | None = None
+
+    def name(self, index: int) -> str:
+        return f"sample {index}"
+
+    def get(self, index: int, seed: int, epoch: int) -> object:
+        if epoch != self._epoch and self._set_epochs:
+            self._epoch = None
+            self._seed(int(word("set_epoch", epoch)))  # What it draws must be the same in every loader.
+            for set_epoch in self._set_epochs:
+                set_epoch(epoch)
+            self._generators, self._epoch = Generators(self._dataset), epoch
+        self._seed(seed)
+        return self._dataset[index]
+
+    def fields(self) -> dict[str, Callable[[int], Any]]:
+        if (targets := self._targets) is None:
+            return {}
+        return {"targets": lambda index: targets[index].tolist()}
+
+    def outline(self) -> object:
+        """What can be known of the samples without making one."""
+        chosen = [_hash(np.asarray(part.indices)) for part in _nested(self._dataset) if _is_subset(part)]
+        return self.size, self.classes, chosen, None if self._targets is None else _hash(self._targets)
+
+    def _seed(self, seed: int) -> None:
+        seed_globals(seed)
+        self._generators.seed(seed)
+        for reseed in self._reseeds:
+            reseed(seed >> 32)
+
+
+def _is_map_style(dataset: object) -> bool:
+    """A tuple or dict is refused: from a factory, that is several splits or a dataset and its facts."""
+    splits = isinstance(dataset, list) and any(isinstance(d, _data().Dataset) for d in dataset[:1])
+    indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    return indexed and not splits and not isinstance(dataset, tuple | dict | str)
+
+
+def _data() -> Any:
+    return sys.modules["torch.utils.data"]
+
+
+def _is_subset(dataset: object) -> bool:
+    return isinstance(dataset, _data().Subset)
+
+
+def _inner(dataset: Any) -> Sequence[Any]:
+    """What torch's own wrappers hold. They pass on no attribute or call."""
+    if isinstance(dataset, _data().ConcatDataset):
+        return list(dataset.datasets)
+    return [dataset.dataset] if _is_subset(dataset) else []
+
+
+def _nested(dataset: Any) -> Iterator[Any]:
+    yield dataset
+    for part in _inner(dataset):
+        yield from _nested(part)
+
+
+def _hooks(dataset: Any, name: str) -> Iterator[Callable[[int], object]]:
+    if callable(hook := getattr(dataset, name, None)):
+        yield hook
+    else:
+        for part in _inner(dataset):
+            yield from _hooks(part, name)
+
+
+def _classes(dataset: Any) -> list[str]:
+    classes = getattr(dataset, "classes", None)
+    if isinstance(classes, list | tuple | np.ndarray):
+        return [str(name) for name in classes]
+    first, *others = [_classes(part) for part in _inner(dataset)] or [[]]
+    return first if all(other == first for other in others) else []
+
+
+def _targets(dataset: Any) -> NDArray[Any] | None:
+    """One number or row of numbers for each sample, if the dataset lists them."""
+    try:
+        if hasattr(dataset, "targets"):
+            targets = np.asarray(dataset.targets)
+        else:
+            parts = [_targets(part) for part in _inner(dataset)]
+            targets = np.concatenate([part for part in parts if part is not None])
+            if any(part is None for part in parts):
+                return None
+            if _is_subset(dataset):
+                targets = targets[np.asarray(dataset.indices)]
+    except (ValueError, TypeError, IndexError, RuntimeError):  # There are none, or they are not a table.
+        return None
+    fits = targets.dtype.kind in "biuf" and targets.ndim in (1, 2) and len(targets) == len(dataset)
+    return targets if fits else None
+
+
+def _hash(numbers: NDArray[Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(numbers.tobytes()) if numbers.dtype.kind in "biuf" else ""
+
+
+def _portable(value: Any) -> Any:
+    """The arguments without the places that they name, which change when the data is moved."""
+    if isinstance(value, Mapping):
+        return sorted((str(key), _portable(item)) for key, item in value.items())
+    if isinstance(value, list):
+        return [_portable(item) for item in value]
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return "" if isinstance(value, str) and (value.startswith(("/", "~")) or "://" in value) else value

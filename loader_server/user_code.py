@@ -1,0 +1,125 @@
+"""Finding, calling and seeding the user's own Python code: a Dataset's factory or a transform's."""
+
+import importlib
+import os
+import random
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.machinery import PathFinder
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from loader_protocol.text import suggest
+from loader_server.errors import ServerError
+from loader_server.generators import Generators, is_installed, scramble
+
+__all__ = ["Generators", "blaming_user", "load_factory", "seed_globals", "source_files"]
+
+_WAY_OUT = (
+    "Put the code in a file beside the config (in a notebook, start its cell with `%%writefile my_data.py`), "
+    'and write factory: "my_data:{}".'
+)
+_OURS = ("loader_server", "loader_client", "loader_protocol")
+_found_beside_a_config: set[str] = set()
+
+
+def load_factory(factory: str, base: Path) -> tuple[Callable[..., Any], list[str]]:
+    """The callable that "module:attribute" names, and the files that it was read from."""
+    module_name, attribute = _split(factory)
+    _prefer_folder(module_name.partition(".")[0], base)
+    with blaming_user(f"importing {module_name}"):
+        try:
+            found: Any = importlib.import_module(module_name)
+        except ModuleNotFoundError as error:
+            if not f"{module_name}.".startswith(f"{error.name}."):
+                raise
+            raise ServerError(
+                f"there is no module {module_name!r} in {base} or among the packages of {sys.executable}. "
+                + _WAY_OUT.format(attribute)
+            ) from None
+    for part in attribute.split("."):
+        if not hasattr(found, part):
+            public = [name for name in dir(found) if not name.startswith("_")]
+            raise ServerError(f"{module_name} has no {attribute!r}. {suggest(part, public)}")
+        found = getattr(found, part)
+    if not callable(found):
+        raise ServerError(f"{factory} is a {type(found).__name__}. Name a function or class that makes it.")
+    return found, source_files(factory, base)
+
+
+def source_files(factory: str, base: Path) -> list[str]:
+    """The user's files that are imported by now: those below `base`, and those of the factory's package."""
+    package, files = _split(factory)[0].partition(".")[0], []
+    for name, module in sorted(sys.modules.items()):
+        path, top = _file_of(module), name.partition(".")[0]
+        near = top == package or path.startswith(os.path.join(base, ""))
+        if near and path.endswith(".py") and top not in (*_OURS, "__main__") and not is_installed(path):
+            files.append(path)
+    return files
+
+
+@contextmanager
+def blaming_user(doing: str) -> Iterator[None]:
+    """Reports an exception with the frames of the user's code, and none of ours."""
+    try:
+        yield
+    except ServerError:
+        raise
+    except (Exception, SystemExit) as error:
+        trace = traceback.TracebackException.from_exception(error)
+        ours = (str(Path(__file__).parent) + os.sep, "<frozen ", f"{sysconfig.get_path('stdlib')}/importlib")
+        trace.stack[:] = [frame for frame in trace.stack[1:] if not frame.filename.startswith(ours)]
+        raise ServerError(f"{doing} failed.\n{''.join(trace.format()).rstrip()}") from None
+
+
+def seed_globals(seed: int) -> None:
+    """Seed `random`, NumPy and, if it is imported, torch from 64 bits, and keep torch to one thread."""
+    # All three are Mersenne Twisters, so that equal seeds would give them equal numbers.
+    mixed = scramble(seed)
+    random.seed(mixed)
+    np.random.seed(mixed >> 32)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(
+            mixed & 0xFFFFFFFF
+        )  # `torch.manual_seed` takes 100 times as long.
+        if torch.get_num_threads() != 1:
+            torch.set_num_threads(1)
+
+
+def _split(factory: str) -> tuple[str, str]:
+    module, _, attribute = (part.strip() for part in factory.partition(":"))
+    if module.endswith(".py"):
+        module = module.removesuffix(".py").removeprefix("./").replace("/", ".")
+    if module == "__main__" or "<locals>" in attribute:
+        raise ServerError(
+            f"the server is a program of its own, so it cannot see {factory}, which only your script or "
+            f"notebook has. {_WAY_OUT.format(attribute.rpartition('.')[2])}"
+        )
+    if not all(part.isidentifier() for part in attribute.split(".")) or not all(module.split(".")):
+        raise ServerError(f'the factory {factory!r} should be "module:function", such as "my_data:build".')
+    return module, attribute
+
+
+def _prefer_folder(package: str, base: Path) -> None:
+    sys.path[:] = [str(base), *(entry for entry in sys.path if entry != str(base))]
+    importlib.invalidate_caches()
+    beside = PathFinder.find_spec(package, [str(base)])
+    if beside is None or beside.origin is None:
+        return
+    if package in sys.modules and _file_of(sys.modules[package]) != beside.origin:
+        if package not in _found_beside_a_config:
+            raise ServerError(f"{beside.origin} has the name of a module that the server uses. Rename it.")
+        for name in [name for name in sys.modules if name.partition(".")[0] == package]:
+            del sys.modules[name]  # It belongs to another config that this process has read.
+    _found_beside_a_config.add(package)
+
+
+def _file_of(module: object) -> str:
+    """Read from the dict, since asking a lazy module for an attribute would import more."""
+    return str(vars(module).get("__file__") or "") if issubclass(type(module), ModuleType) else ""
