@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from loader_server.pipeline.attempts import Attempts
 from loader_server.pipeline.flatten import Flat, flatten
 from loader_server.pipeline.keys import Keys
