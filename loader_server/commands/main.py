@@ -1,6 +1,7 @@
 """`loader-server`: serves a config, or runs a subcommand."""
 
 import importlib
+import signal
 from typing import Any
 
 import click
@@ -12,7 +13,7 @@ from loader_server.errors import ServerError
 from loader_server.front.running import ready_line, run_front
 from loader_server.logs import log_to_stderr
 
-SUBCOMMANDS: list[str] = []
+SUBCOMMANDS = ["demo", "prepare", "run"]
 
 
 class _Commands(click.Group):
@@ -32,6 +33,8 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except (ServerError, AccessError) as error:
             raise click.ClickException(printable(str(error))) from None
+        except KeyboardInterrupt:
+            raise SystemExit(128 + signal.SIGINT) from None
 
 
 @click.group(

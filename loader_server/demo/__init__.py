@@ -1,0 +1,1 @@
+"""`loader-server demo`: made-up pictures, and small models that learn them from one server."""

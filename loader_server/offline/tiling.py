@@ -1,0 +1,100 @@
+"""Fills the tile store ahead of time. What is already there is checked and kept, so a run can be continued."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Literal
+
+from loader_server.config.model import Config
+from loader_server.decode import libjpeg
+from loader_server.errors import ServerError
+from loader_server.offline.crew import Crew, Lost
+from loader_server.pipeline.images import ImageMaker
+from loader_server.pipeline.library import Library
+from loader_server.pipeline.reading import tile_record
+from loader_server.pool.orders import Failure
+from loader_server.sources.base import Source
+
+Outcome = Literal["added", "kept", "declined"]
+
+
+@dataclass
+class Tally:
+    outcomes: Counter[Outcome] = field(default_factory=Counter)
+    bad: dict[int, str] = field(default_factory=dict)
+
+
+@dataclass
+class Tiling:
+    """The work for one source."""
+
+    name: str
+    config: Config
+    maker: ImageMaker
+
+    @property
+    def size(self) -> int:
+        return self.maker.reader.source.size
+
+    def run(self, advance: Callable[[], None]) -> Tally:
+        tally, reader = Tally(), self.maker.reader
+        with closing(Crew(self.config.settings, self._visit, reader.read_ahead).run(self.size)) as results:
+            for index, result in results:
+                if isinstance(result, OSError):
+                    raise ServerError(
+                        f"Cannot add to the tile store in {self.config.settings.cache.dir}: {result.strerror}. "
+                        "It takes about as much room as the JPEGs. Make room or move cache.dir, then run "
+                        "prepare again; what is stored so far is kept."
+                    )
+                if isinstance(result, Lost):
+                    tally.bad[index] = f"{self.name}: {reader.source.name(index)} {result.what}"
+                elif isinstance(result, Failure):
+                    tally.bad[index] = result.message
+                else:
+                    tally.outcomes[result] += 1
+                advance()
+        return tally
+
+    def _visit(self, index: int) -> Outcome | Failure | OSError:
+        return self.maker.attempt(self._store, index)
+
+    def _store(self, index: int) -> Outcome | OSError:
+        """A write error is returned: if raised, it would be blamed on the sample."""
+        reader = self.maker.reader
+        assert reader.store
+        stamp = reader.source.stamp(index)
+        if (known := reader.store.get(index, stamp)) is not None:
+            return "kept" if known else "declined"
+        record = tile_record(reader.from_source(index))
+        try:
+            reader.store.put(index, stamp, record)
+        except OSError as error:
+            return error
+        if reader.store.get(index, stamp) is None:
+            raise TimeoutError("another process holds the tile store's lock")
+        return "added" if record else "declined"
+
+
+def tilings(config: Config, names: list[str]) -> Iterator[Tiling]:
+    """The work for these datasets, with each source once and those that the server does not decode left out."""
+    if config.settings.cache.dir is None:
+        raise ServerError(
+            f"{config.path} names no folder for the tile store. Add `cache: {{dir: FOLDER}}`, on a fast disk "
+            "with about as much room as the JPEGs take."
+        )
+    if not libjpeg.AVAILABLE:
+        raise ServerError(
+            "The tile store needs the libjpeg-turbo in Pillow's wheel. Install Pillow with pip."
+        )
+    library, seen = Library(config), set[Source]()
+    for name in names:
+        maker = library.dataset(name).makers[""]
+        if isinstance(maker, ImageMaker) and maker.reader.source not in seen:
+            assert maker.reader.store
+            if not maker.reader.store.writable:
+                raise ServerError(
+                    f"The tile store in {config.settings.cache.dir} is read-only for this user."
+                )
+            seen.add(maker.reader.source)
+            yield Tiling(name, config, maker)
