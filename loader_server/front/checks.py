@@ -1,5 +1,7 @@
 """Whether a peer's greeting or request can be served."""
 
+from collections.abc import Collection
+
 import numpy as np
 
 from loader_protocol.messages import MAX_BATCH, MAX_INDEX, MAX_PENDING, DatasetInfo, Hello, Refusal, Request
@@ -8,6 +10,11 @@ from loader_server.config.edits import find_edit
 from loader_server.config.model import Config
 from loader_server.front.work import Client
 from loader_server.pool.orders import INDEX_BITS, Offer
+
+
+def has_room(trainer: str, clients: Collection[Client], max_clients: int, lanes: int) -> bool:
+    trainers = {trainer, *(client.trainer for client in clients)}
+    return len(trainers) <= max_clients and len(clients) < max_clients * lanes
 
 
 def choose_dataset(hello: Hello, offers: dict[str, Offer], config: Config) -> Offer | Refusal:

@@ -4,7 +4,8 @@
   is attached; others are cut into a new chunk only when a loader is free. So equal requests merge, and a
   request that is cancelled has queued nothing.
 - The client that has had the least loader time goes next. Guesses go last.
-- A client is planned for only while it has credit, or has nothing else on the way.
+- A client is planned for only while it has credit, or has nothing else on the way. So it holds at most its
+  allowance and one batch.
 - When a loader is lost, the requests that waited for it are planned again from their start.
 """
 
@@ -63,8 +64,9 @@ class Scheduler:
         job = min(wanting, key=lambda job: (job.guess, job.client.spent))
         return self._cut(job, next_keys(job, free_loaders if idle else 1))
 
-    def finish(self, chunk: Chunk, runs: list[Run], errors: dict[int, str]) -> None:
-        chunk.runs, chunk.errors = runs, errors
+    def finish(self, chunk: Chunk, runs: list[Run], errors: dict[int, str], size: int) -> None:
+        underpaid = size - chunk.size
+        chunk.runs, chunk.errors, chunk.size = runs, errors, size
         chunk.starts = list(accumulate((run.count for run in runs[:-1]), initial=0))
         for key in chunk.keys if chunk.group.strikes else ():
             chunk.group.strikes.pop((chunk.epoch, key), None)
@@ -74,7 +76,7 @@ class Scheduler:
         self._window.pin(chunk)
         for job in waiters:
             job.unfinished -= 1
-        for job in dict.fromkeys(waiters):
+            job.charge(underpaid)
             self._conclude(job, chunk)
         self._window.unpin(chunk)
 
@@ -82,7 +84,7 @@ class Scheduler:
         strikes = chunk.group.strikes
         for key in chunk.keys if fault else ():
             strikes[chunk.epoch, key] = (strikes.get((chunk.epoch, key), (0, ""))[0] + 1, fault)
-        for job in dict.fromkeys(chunk.waiters):
+        for job in list(chunk.waiters):
             self._release(job)
             job.client.unplanned = [j for j in job.client.jobs.values() if j.planned < len(j.keys)]
             self._asking[job.client] = None
@@ -115,13 +117,15 @@ class Scheduler:
     def _advance(self, client: Client) -> Job | None:
         """Attach existing chunks to the client's jobs, and give the job that needs a new one."""
         while client.unplanned:
-            if client.held >= client.allowance and (
-                client.unsent or len(client.jobs) > len(client.unplanned)
-            ):
-                return None
             job = min(client.unplanned, key=lambda job: job.guess)
+            if client.held >= client.allowance:
+                if client.unsent or len(client.jobs) > len(client.unplanned):
+                    return None
+                for overtaken in client.unplanned if client.held > job.size else ():
+                    if overtaken is not job:
+                        self._release(overtaken)
             chunk = job.group.tables.get(job.epoch, {}).get(job.keys[job.planned])
-            if job.group.cost.size * len(job.keys) > self._max_batch_bytes:
+            if max(job.size, job.group.cost.certain_size * len(job.keys)) > self._max_batch_bytes:
                 limit = f"{self._max_batch_bytes / 1e9:.1f} GB"
                 self._refuse(job, "invalid", f"{client.dataset}: a batch may hold {limit}. Lower batch_size.")
             elif chunk:
@@ -148,18 +152,18 @@ class Scheduler:
         count = (
             len(ours) if ours == theirs else [a == b for a, b in zip(ours, theirs, strict=True)].index(False)
         )
-        self._window.pin(chunk)
-        size = chunk.size if not job.spans or job.spans[-1].chunk is not chunk else 0
+        if chunk not in job.chunks:
+            self._window.pin(chunk)
+            job.chunks[chunk] = None
+            job.charge(chunk.size)
+            if chunk.runs is None:
+                chunk.waiters.append(job)
+                job.unfinished += 1
         job.spans.append(Span(chunk, start, start + count))
         job.planned += count
-        job.size += size
-        job.client.held += size
         if job.planned == len(job.keys):
             job.client.unplanned.remove(job)
-        if chunk.runs is None:
-            chunk.waiters.append(job)
-            job.unfinished += 1
-        else:
+        if chunk.runs is not None:
             self._conclude(job, chunk)
 
     def _conclude(self, job: Job, chunk: Chunk) -> None:
@@ -194,12 +198,13 @@ class Scheduler:
             self._move_cursor(client)
 
     def _release(self, job: Job) -> None:
-        spans, job.client.held = job.spans, job.client.held - job.size
-        job.spans, job.planned, job.unfinished, job.size = [], 0, 0, 0
-        for span in spans:
-            if span.chunk.runs is None:
-                span.chunk.waiters.remove(job)
-            self._window.unpin(span.chunk)
+        job.charge(-job.size)
+        chunks, job.chunks = job.chunks, {}
+        job.spans, job.planned, job.unfinished = [], 0, 0
+        for chunk in chunks:
+            if chunk.runs is None:
+                chunk.waiters.remove(job)
+            self._window.unpin(chunk)
 
     @staticmethod
     def _move_cursor(client: Client) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import zmq
 
 from loader_protocol.addresses import ENCRYPTED
-from loader_protocol.codec import ProtocolError, decode
+from loader_protocol.codec import ProtocolError, decode_from_client
 from loader_protocol.keys import ensure_key, key_path
 from loader_protocol.messages import (
     BEAT_SECONDS,
@@ -20,6 +20,7 @@ from loader_protocol.messages import (
     Bye,
     Cancel,
     Confirm,
+    FromClient,
     Hello,
     Message,
     Refusal,
@@ -30,15 +31,17 @@ from loader_protocol.messages import (
 from loader_protocol.report import DatasetReport, Report, TrainerReport
 from loader_server import machine
 from loader_server.config.model import Config
-from loader_server.front.checks import choose_dataset, read_keys
+from loader_server.front.checks import choose_dataset, has_room, read_keys
 from loader_server.front.gate import Gate, Peer
 from loader_server.front.scheduler import Reply
 from loader_server.front.work import Client
 from loader_server.front.workshop import Workshop
+from loader_server.logs import log
 
 _LOADERS_PER_IO_THREAD = 4
 _LOADERS_PER_LANE = 8
 _MAX_LANES = 4
+_FIRST_NOTICE_SECONDS = 15.0
 _IDLE_MS = 100
 _SENDING_MS = 10
 """ZeroMQ does not say when a frame has left, so the loop looks this often while any is on its way."""
@@ -50,8 +53,6 @@ class Front:
         loaders = machine.cores() if settings.workers == "auto" else settings.workers
         encrypted = settings.address is not None and settings.address.startswith(ENCRYPTED)
         key = ensure_key(key_path(settings.key_file)) if encrypted else None
-        self.members: list[str] = []
-        """The servers of the cluster that this one belongs to, if any."""
         self._config = config
         self._lanes = min(_MAX_LANES, math.ceil(loaders / _LOADERS_PER_LANE))
         self._gate = Gate(local, settings.address, key, 1 + math.ceil(loaders / _LOADERS_PER_IO_THREAD))
@@ -67,6 +68,7 @@ class Front:
     def serve(self, stopped: Callable[[], bool], on_ready: Callable[[Report], None]) -> None:
         pool = self._workshop.pool
         before = next_beat = time.monotonic()
+        notice = _FIRST_NOTICE_SECONDS
         while not stopped():
             now = time.monotonic()
             pool.tick(now - before)
@@ -74,10 +76,12 @@ class Front:
             if not self._ready and len(pool.pids) == pool.size:
                 self._ready = True
                 on_ready(self.report())
+            if not self._ready and now > self._began + notice:
+                log.info("Still building the datasets after %.0f s.", now - self._began)
+                notice = 2 * (now - self._began)
             if now >= next_beat:
                 next_beat = now + BEAT_SECONDS
-                for peer in list(self._clients):
-                    self._send(peer, Beat(self.members))
+                self._beat()
                 self._workshop.tidy(idle=not self._clients)
             self._listen()
             self._collect_sent()
@@ -98,7 +102,7 @@ class Front:
             uptime=time.monotonic() - self._began,
             ready=self._ready,
             addresses=self._gate.addresses,
-            members=self.members,
+            members=[],
             loaders=workshop.pool.pids,
             restarts=workshop.pool.restarts,
             busy=workshop.busy,
@@ -114,6 +118,11 @@ class Front:
             trainers=[_report_trainer(lanes) for lanes in trainers.values()],
         )
 
+    def _beat(self) -> None:
+        """A send is also the only way to learn that a peer has gone."""
+        for peer in list(self._clients):
+            self._send(peer, Beat())
+
     def _listen(self) -> None:
         pool = self._workshop.pool
         watched: list[tuple[Any, int]] = [(each, zmq.POLLIN) for each in self._gate.sockets]
@@ -127,13 +136,13 @@ class Front:
                 continue
             for peer, frames in self._gate.receive(source):
                 try:
-                    answer = self._handle(peer, decode(frames))
+                    answer = self._handle(peer, decode_from_client(frames))
                 except ProtocolError as error:
                     answer = Refusal("invalid", str(error))
                 if answer:
                     self._send(peer, answer)
 
-    def _handle(self, peer: Peer, message: Message) -> Message | None:
+    def _handle(self, peer: Peer, message: FromClient) -> Message | None:
         client = self._clients.get(peer)
         match message:
             case Request() if client:
@@ -156,8 +165,6 @@ class Front:
                 self._dismiss(peer)
             case Status():
                 return self.report()
-            case _:
-                return Refusal("invalid", f"A server takes no {type(message).__name__} message.")
         return None
 
     def _greet(self, peer: Peer, hello: Hello) -> Message:
@@ -165,20 +172,30 @@ class Front:
         settings, workshop = self._config.settings, self._workshop
         if not self._ready:
             return Refusal("wait", "the server is still building its index")
-        # A dismissed client counts until its replies have left, since they hold memory.
-        if len(self._peers.keys() | self._leaving.keys()) >= settings.max_clients * self._lanes:
-            return Refusal("full", f"The server has {settings.max_clients} trainers. Raise max_clients.")
+        trainer = hello.trainer[:200]
+        if refusal := self._turn_away(trainer):
+            return refusal
         offer = choose_dataset(hello, workshop.offers, self._config)
         if isinstance(offer, Refusal):
             return offer
         name = offer.info.name
-        client = self._clients[peer] = Client(
-            hello.trainer[:200], name, settings.client_allowance // self._lanes
-        )
+        client = self._clients[peer] = Client(trainer, name, settings.client_allowance // self._lanes)
         self._peers[client] = peer
         workshop.visit += 1
         variables = self._config.variables.get(name, {})
-        return Welcome(offer.info, workshop.pool.size, self._lanes, self.members, variables)
+        return Welcome(offer.info, workshop.pool.size, self._lanes, variables=variables)
+
+    def _turn_away(self, trainer: str) -> Refusal | None:
+        most = self._config.settings.max_clients
+        # A dismissed client counts until its replies have left, since they hold memory.
+        if has_room(trainer, self._peers.keys() | self._leaving.keys(), most, self._lanes):
+            return None
+        self._beat()
+        if has_room(trainer, self._peers, most, self._lanes):
+            return Refusal(
+                "wait", "the server is at max_clients until a trainer that has left is cleared away"
+            )
+        return Refusal("full", f"The server has {most} trainer(s), the most allowed. Raise max_clients.")
 
     def _dismiss(self, peer: Peer) -> None:
         if client := self._clients.pop(peer, None):

@@ -7,6 +7,8 @@ from loader_protocol.samples import Run
 from loader_server.pool.arena import NO_SLAB
 from loader_server.pool.orders import INDEX_BITS
 
+_ENOUGH_CHUNKS = 8
+
 
 @dataclass(eq=False)
 class Cost:
@@ -15,8 +17,15 @@ class Cost:
     seconds: float = 0.0
     size: int = 0
     ragged: bool = False
+    chunks: int = 0
+
+    @property
+    def certain_size(self) -> int:
+        """The size of every sample if they have proved to be alike, and else 0."""
+        return self.size if self.chunks >= _ENOUGH_CHUNKS and not self.ragged else 0
 
     def learn(self, seconds: float, size: int) -> None:
+        self.chunks += 1
         self.ragged |= bool(self.size) and abs(size - self.size) > self.size // 16 + 256
         self.size = max(size, self.size - self.size // 8) if self.ragged else size
         # Quick to rise, so that a chunk sized for the cache is not cut for files that must be decoded.
@@ -85,10 +94,16 @@ class Job:
     guess: bool
     token: object = field(default_factory=object)
     spans: list[Span] = field(default_factory=list)
-    """The chunks that hold its first `planned` keys. Each is pinned."""
+    """Where its first `planned` keys lie."""
+    chunks: dict[Chunk, None] = field(default_factory=dict)
+    """The chunks of those spans. It pins each, and pays for each in full."""
     planned: int = 0
     unfinished: int = 0
     size: int = 0
+
+    def charge(self, size: int) -> None:
+        self.size += size
+        self.client.held += size
 
 
 @dataclass(eq=False)

@@ -96,12 +96,12 @@ class Workshop:
                 ]
                 runs.append(Run(part.samples, part.layout, arrays, part.values))
             row += runs[-1].count
-        chunk.slab, chunk.size = self._arena.shrink(chunk.slab, done.used), done.size
+        chunk.slab = self._arena.shrink(chunk.slab, done.used)
         chunk.cached = done.cached
         if row > failed:
             group.cost.learn(done.seconds / row, -(-done.size // (row - failed)))
         self._count(0 if group.field_name else row, done)
-        self.scheduler.finish(chunk, runs, errors)
+        self.scheduler.finish(chunk, runs, errors, done.size)
 
     def lost(self, chunk: Chunk, fault: str) -> None:
         self.scheduler.lose(chunk, fault)

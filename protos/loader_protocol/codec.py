@@ -9,14 +9,17 @@ from typing import Any
 
 import msgpack
 
-from loader_protocol.messages import VERSION, Message
+from loader_protocol.messages import VERSION, FromClient, Message
 from loader_protocol.samples import Layout
 
 Frames = Sequence[bytes | memoryview]
 _Reader = Callable[[Any, Frames], Any]
 
 _KINDS = {kind.__name__: kind for kind in typing.get_args(Message)}
+_CLIENT_KINDS = {kind.__name__: kind for kind in typing.get_args(FromClient)}
 _MAX_ITEMS = 1 << 22
+_MAX_CLIENT_ITEMS = 64
+"""msgpack makes room for a list before it reads it, so nested long lists would keep the front busy for seconds."""
 _TEXT = "surrogateescape"  # File names need not be UTF-8.
 
 
@@ -35,8 +38,19 @@ def encode(message: Message) -> list[bytes | memoryview]:
 
 
 def decode(frames: Frames) -> Message:
+    message: Message = _decode(frames, _KINDS, _MAX_ITEMS)
+    return message
+
+
+def decode_from_client(frames: Frames) -> FromClient:
+    """As `decode`, but whatever a client has no reason to send is refused before it costs any time."""
+    message: FromClient = _decode(frames, _CLIENT_KINDS, _MAX_CLIENT_ITEMS)
+    return message
+
+
+def _decode(frames: Frames, kinds: dict[str, Any], most: int) -> Any:
     try:
-        version, *rest = _unpack(frames[0])
+        version, *rest = _unpack(frames[0], most)
         if type(version) is int and version != VERSION:
             raise VersionError(
                 f"the other side speaks protocol version {version} and this side version {VERSION}. "
@@ -44,12 +58,11 @@ def decode(frames: Frames) -> Message:
             )
         _read_exactly(int, version, frames)
         kind, body = rest
-        message: Message = _reader(_KINDS[kind])(body, frames)
+        return _reader(kinds[_read_choice(tuple(kinds), kind, frames)])(body, frames)
     except ProtocolError:
         raise
     except Exception as error:  # msgpack alone raises half a dozen kinds.
         raise ProtocolError(f"malformed message: {error!r:.200}") from None
-    return message
 
 
 def pack_layout(layout: Layout) -> bytes:
@@ -59,7 +72,7 @@ def pack_layout(layout: Layout) -> bytes:
 @functools.lru_cache(maxsize=256)
 def unpack_layout(packed: bytes) -> Layout:
     try:
-        layout: Layout = _reader(Layout)(_unpack(packed), [])
+        layout: Layout = _reader(Layout)(_unpack(packed, _MAX_ITEMS), [])
     except Exception as error:
         raise ProtocolError(f"malformed layout: {error!r:.200}") from None
     return layout
@@ -82,8 +95,8 @@ def _pack(value: object, arrays: list[memoryview]) -> bytes:
     return packed
 
 
-def _unpack(packed: bytes | memoryview) -> Any:
-    most = min(len(packed), _MAX_ITEMS)
+def _unpack(packed: bytes | memoryview, most: int) -> Any:
+    most = min(len(packed), most)
     return msgpack.unpackb(packed, unicode_errors=_TEXT, max_array_len=most, max_map_len=most, max_ext_len=0)
 
 

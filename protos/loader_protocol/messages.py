@@ -116,4 +116,5 @@ class Status:
     pass
 
 
-Message = Hello | Welcome | Request | Confirm | Cancel | Bye | Batch | Refusal | Beat | Status | Report
+FromClient = Hello | Request | Confirm | Cancel | Bye | Status
+Message = FromClient | Welcome | Batch | Refusal | Beat | Report

@@ -1,6 +1,6 @@
 """A server's counters. All are totals since it started, so a rate is the difference of two reports."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,3 +53,5 @@ class Report:
     cache: CacheReport
     datasets: list[DatasetReport]
     trainers: list[TrainerReport]
+    absent: list[str] = field(default_factory=list)
+    """Why each chosen node that is not among the members is not, by name."""
