@@ -12,7 +12,10 @@ from loader_server.pool.orders import Failure
 
 T = TypeVar("T")
 
-_LASTING = frozenset({errno.ENOENT, errno.EACCES, errno.EPERM, errno.EISDIR, errno.ENOTDIR, errno.ELOOP})
+_LASTING = frozenset({
+    errno.ENOENT, errno.EACCES, errno.EPERM, errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG,
+    errno.EINVAL,  # A seek to the offset that a damaged header gives.
+})  # fmt: skip
 _LASTING_SECONDS = 0.5
 """Even a missing file gets a moment: it may be in the middle of being replaced."""
 _FIRST_PAUSE = 0.02

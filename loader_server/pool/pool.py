@@ -21,6 +21,8 @@ _DEPTH = 2
 """Tasks at a loader at once: the second saves it from waiting for the front."""
 _REBUILD_SECONDS = 2.0
 _LONGEST_TICK = 1.0
+_DYING_SECONDS = 2.0
+"""A killed process that outlasts this is stuck in the kernel, on dead storage, and runs no more code."""
 _ENVIRONMENT = {
     "PYTHONHASHSEED": "0",
     "OMP_NUM_THREADS": "1",
@@ -118,16 +120,19 @@ class Pool(Generic[W]):
             self._start_template()
         while self._built and len(self._loaders) < self.size:
             self._start_loader()
-        for loader in self._loaders.values():
-            if (loader.work or not loader.pid) and not loader.killed:
+        for descriptor, loader in list(self._loaders.items()):
+            if loader.work or loader.killed or not loader.pid:
                 loader.silent += elapsed
-                if loader.silent > self._config.settings.sample_timeout:
-                    self._kill_hung(loader)
+            if loader.killed and loader.silent > _DYING_SECONDS:
+                self._bury(descriptor)
+            elif not loader.killed and loader.silent > self._config.settings.sample_timeout:
+                self._kill_hung(loader)
 
     def close(self) -> None:
         if self._template:
             self._kill_group()
-            self._template[0].wait()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._template[0].wait(_DYING_SECONDS)
         for channel in self.channels.values():
             channel.socket.close()
 
@@ -164,7 +169,7 @@ class Pool(Generic[W]):
             socket.send_fds(self._template[1].socket, [b"L"], [theirs.fileno()])
 
     def _kill_hung(self, loader: _Loader[W]) -> None:
-        loader.killed, loader.fault = True, "hung"
+        loader.killed, loader.fault, loader.silent = True, "hung", 0
         if not loader.pid:  # It is the template that hangs.
             self._kill_group()
             return
@@ -178,7 +183,7 @@ class Pool(Generic[W]):
                 os.killpg(self._template[0].pid, signal.SIGKILL)
 
     def _bury(self, descriptor: int) -> None:
-        """The channel closes only when the process is gone, so its slabs are safe to lend again."""
+        """The process is gone, or will never run again, so its slabs are safe to lend again."""
         loader = self._loaders.pop(descriptor)
         self.channels.pop(descriptor).socket.close()
         self.restarts += 1

@@ -3,6 +3,7 @@
 It starts no thread and opens no ZeroMQ socket, so it is always safe to fork. It also owns the memory cache.
 """
 
+import contextlib
 import faulthandler
 import gc
 import os
@@ -25,7 +26,7 @@ from loader_server.pool.loader import serve_tasks
 from loader_server.pool.orders import BuildFailed, Built, CacheUse
 from loader_server.shared_memory import SharedFile
 
-_GOVERN_SECONDS = 0.1
+_GOVERN_MS = 100
 
 
 def main(front: int, control_descriptor: int, arena_descriptor: int) -> None:
@@ -33,10 +34,15 @@ def main(front: int, control_descriptor: int, arena_descriptor: int) -> None:
     log_to_stderr()
     faulthandler.enable()
     os.set_inheritable(control_descriptor, False)
+    os.set_inheritable(arena_descriptor, False)
     control = Channel(socket.socket(fileno=control_descriptor), blocking=True)
+    # The front learns of a death when the channel closes, so no loader or child of a factory may hold it.
+    os.register_at_fork(after_in_child=control.socket.close)
     while not (received := control.receive()):
         pass
     config: Config = received[0]
+    with contextlib.suppress(OSError):  # A node of a cluster need not have the config's folder.
+        os.chdir(config.base)  # Relative paths in the user's code start where all others do.
     arena = SharedFile(arena_descriptor)
     memory = Memory(config.settings.cache.memory) if config.settings.cache.memory else None
     try:
@@ -53,8 +59,10 @@ def main(front: int, control_descriptor: int, arena_descriptor: int) -> None:
 
 def _fork_on_request(control: Channel, memory: Memory | None, serve: Callable[[Channel], None]) -> None:
     template, reported = os.getpid(), None
+    requests = select.poll()  # In a busy front the descriptor's number is too high for select().
+    requests.register(control.socket, select.POLLIN)
     while True:
-        if select.select([control.socket], [], [], _GOVERN_SECONDS)[0]:
+        if requests.poll(_GOVERN_MS):
             _, descriptors, _, _ = socket.recv_fds(control.socket, 1, 1)
             if not descriptors:  # The front is gone.
                 os.killpg(0, signal.SIGKILL)
@@ -62,7 +70,6 @@ def _fork_on_request(control: Channel, memory: Memory | None, serve: Callable[[C
                 end.set_inheritable(False)
                 sys.stdout.flush()
                 if os.fork() == 0:
-                    control.socket.close()
                     _become_loader(template, Channel(end, blocking=True), serve)
         elif memory:
             memory.govern()
