@@ -12,9 +12,15 @@ from typing import Any
 import zmq
 from zmq.utils import z85
 
-from loader_protocol.addresses import AccessError
+from loader_protocol.addresses import ENCRYPTED, LOCAL, AccessError
 
 KEY_FILE_VARIABLE = "LOADER_SERVER_KEY_FILE"
+HANDSHAKE_FAILED = (
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+)
+"""Events of a socket monitor. Without one, a client with the wrong key sees only silence."""
 
 _KEY_BYTES = 32
 
@@ -64,6 +70,23 @@ def read_key(path: Path) -> Key:
     if len(secret) != _KEY_BYTES:
         raise AccessError(f"{path} is not a key file ({2 * _KEY_BYTES} hex digits). Copy the server's again.")
     return Key(secret)
+
+
+def explain_rejection(address: str, key_file: Path) -> str:
+    """Why a handshake with this address may have failed, and what to do."""
+    if address.startswith(LOCAL):
+        return "whatever listens there is not a loader-server"
+    if not address.startswith(ENCRYPTED):
+        return "the server wants encryption. Use a tcp:// address"
+    try:
+        read_key(key_file)
+        cause = f"The key in {key_file} is not the server's."
+    except AccessError as error:
+        cause = str(error)
+    return (
+        f"the server rejects the handshake. {cause} Copy the server's key file there, or name it with "
+        f"key_file= or {KEY_FILE_VARIABLE} (a server without encryption needs a tcp+plain:// address)"
+    )
 
 
 def ensure_key(path: Path) -> Key:

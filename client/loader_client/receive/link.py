@@ -13,18 +13,15 @@ import zmq
 from zmq.utils.monitor import parse_monitor_message
 
 from loader_client.errors import LoaderError
-from loader_protocol.addresses import ENCRYPTED, LOCAL, AccessError, endpoint
+from loader_protocol.addresses import ENCRYPTED, AccessError, endpoint
 from loader_protocol.codec import ProtocolError, decode, encode
-from loader_protocol.keys import KEY_FILE_VARIABLE, Key, read_key
+from loader_protocol.keys import HANDSHAKE_FAILED, Key, explain_rejection, read_key
 from loader_protocol.messages import BEAT_SECONDS, Batch, Bye, Hello, Message, Welcome
+
+NO_ANSWER = "no server answers"
 
 _RETRY_SECONDS = 0.1
 _PATIENCE_SECONDS = 10 * BEAT_SECONDS
-_HANDSHAKE_FAILED = (
-    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
-    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
-)
 _REJECTIONS = 5
 """A server that dies during the handshake looks like one that rejects the key, but not this often."""
 
@@ -34,10 +31,9 @@ class Link:
         self.address = address
         self.welcome: Welcome | None = None
         """Set while the link is up."""
-        self.trouble = "no server answers"
+        self.trouble = NO_ANSWER
         self._context = context
         self._key_file = key_file
-        self._key_trouble = ""
         self.sockets: list[zmq.Socket[bytes]] = []
         """The connection and its monitor, or nothing while the link rests."""
         self._deadline = 0.0
@@ -64,10 +60,10 @@ class Link:
     def watch(self, now: float) -> None:
         """Read the monitor, and rest if the connection is gone."""
         event = parse_monitor_message(self.sockets[1].recv_multipart())["event"]
-        if not event & _HANDSHAKE_FAILED:
-            self.rest(now, "no server answers")
+        if not event & HANDSHAKE_FAILED:
+            self.rest(now, NO_ANSWER)
             return
-        self.rest(now, self._explain_rejection())
+        self.rest(now, explain_rejection(self.address, self._key_file))
         self._rejections += 1
 
     @property
@@ -80,7 +76,7 @@ class Link:
         if self.sockets:
             if self.welcome:  # Beats may be stuck behind a large batch on a slow network.
                 self._patience *= 2
-            self.rest(now, "the server has gone silent")
+            self.rest(now, "the server has gone silent" if self.welcome else self.trouble)
         else:
             self._open()
             self._deadline = now + self._patience
@@ -110,7 +106,7 @@ class Link:
             for option, value in self._key().client_options().items():
                 socket.set(option, value)
         monitor = socket.get_monitor_socket(
-            zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | _HANDSHAKE_FAILED,
+            zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | HANDSHAKE_FAILED,
             f"inproc://monitor-{uuid.uuid4()}",
         )
         self.sockets = [socket, monitor]
@@ -121,18 +117,6 @@ class Link:
 
     def _key(self) -> Key:
         try:
-            key, self._key_trouble = read_key(self._key_file), ""
-        except AccessError as error:  # A server that is yet to start will make the file.
-            key, self._key_trouble = Key.random(), str(error)
-        return key
-
-    def _explain_rejection(self) -> str:
-        if self.address.startswith(LOCAL):
-            return "whatever listens there is not a loader-server"
-        if not self.address.startswith(ENCRYPTED):
-            return "the server wants encryption. Use a tcp:// address"
-        cause = self._key_trouble or f"The key in {self._key_file} is not the server's."
-        return (
-            f"the server rejects the handshake. {cause} Copy the server's key file there, or name it with "
-            f"key_file= or {KEY_FILE_VARIABLE} (a server without encryption needs a tcp+plain:// address)"
-        )
+            return read_key(self._key_file)
+        except AccessError:  # A server that is yet to start will make the file.
+            return Key.random()

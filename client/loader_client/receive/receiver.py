@@ -5,6 +5,7 @@ waits for events. The thread holds no reference to the dataset, so dropping the 
 """
 
 import contextlib
+import copy
 import itertools
 import logging
 import os
@@ -20,7 +21,7 @@ import zmq
 from loader_client.errors import LoaderError, LoaderTimeout
 from loader_client.receive.dispatch import Dispatcher
 from loader_client.receive.fleet import Fleet
-from loader_client.receive.link import Link
+from loader_client.receive.link import NO_ANSWER, Link
 from loader_client.receive.target import Target
 from loader_client.receive.ticket import Ticket
 from loader_protocol.addresses import LOCAL
@@ -31,6 +32,7 @@ log = logging.getLogger("loader_client")
 
 _TICK_SECONDS = 0.1
 _NOTICE_SECONDS = 2.0
+_SLOW_NOTICE_SECONDS = 30.0
 _numbers = itertools.count()
 
 
@@ -48,6 +50,7 @@ class Receiver:
         self._bell.setblocking(False)
         self._started = threading.Event()
         self._ended: Exception | None = None
+        self._trouble = ""
         self._thread = threading.Thread(target=self._run, name="loader-client", daemon=True)
         self._thread.start()
 
@@ -99,21 +102,23 @@ class Receiver:
         waited, noticed = 0.0, False
         while not event.wait(_TICK_SECONDS):
             if self._ended:
-                raise self._ended.with_traceback(None)
+                raise copy.copy(self._ended)  # A kept traceback would keep the dataset alive.
             waited += _TICK_SECONDS
-            trouble = self._fleet.trouble()
             if waited >= self._timeout:
-                cause = (
-                    f"{trouble}. {self._target.how_to_start()}"
-                    if trouble
-                    else "the server is up but has not made the batch. See `loader-server status`"
+                raise LoaderTimeout(
+                    f"Waited {self._timeout:g} s: {self._cause()}. To wait longer, raise timeout=."
                 )
-                raise LoaderTimeout(f"Waited {self._timeout:g} s: {cause}. To wait longer, raise timeout=.")
-            if trouble and waited >= _NOTICE_SECONDS and not noticed:
+            if not noticed and waited >= (_NOTICE_SECONDS if self._trouble else _SLOW_NOTICE_SECONDS):
                 noticed = True
-                log.warning(
-                    "Waiting for loader-server (%s). %s", printable(trouble), self._target.how_to_start()
-                )
+                log.warning("Waiting for loader-server: %s", printable(self._cause()))
+
+    def _cause(self) -> str:
+        trouble = self._trouble.rstrip(".")
+        if NO_ANSWER in trouble:
+            return f"{trouble}. {self._target.how_to_start()}"
+        return (
+            trouble or "the server is up but has not made the batch. See its log, or `loader-server status`"
+        )
 
     def _run(self) -> None:
         try:
@@ -129,6 +134,7 @@ class Receiver:
     def _turn(self) -> None:
         now = time.monotonic()
         self._fleet.tick(now)
+        self._trouble = self._fleet.trouble()
         if self._fleet.started:
             self._started.set()
         self._dispatcher.tick(now)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from loader_client.errors import LoaderError
@@ -24,6 +24,8 @@ class Target:
     key_file: Path
     info: DatasetInfo | None = None
     """The dataset as the first server described it. Every later server must agree."""
+    members: list[str] = field(default_factory=list)
+    """The servers that an address last listed, so that a copy can do without that address."""
 
     @classmethod
     def parse(cls, server: Server, name: str | None, key_file: str | os.PathLike[str] | None) -> "Target":
