@@ -1,8 +1,14 @@
-"""Turns tickets into requests, and asks again for whatever a lost or lagging server owed."""
+"""Turns tickets into requests, and asks again for whatever a lost or lagging server owed.
+
+A sample that one server cannot make is asked of one other before it counts as bad. Otherwise a host that has
+lost its storage would end the run, or change the stream.
+"""
 
 import itertools
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,12 +26,26 @@ log = logging.getLogger("loader_client")
 _MAX_REPLACEMENTS = 50
 
 
-@dataclass
-class _Piece:
-    """The slots of a ticket that one request asked for."""
+class _Doubt(NamedTuple):
+    """One server's word that a sample cannot be made."""
+
+    address: str
+    reason: str
+
+
+class _Need(NamedTuple):
+    """Slots of a ticket that are still to be filled."""
 
     ticket: Ticket
     slots: Indices
+    doubt: _Doubt | None = None
+
+
+@dataclass
+class _Piece:
+    """What one request asked for."""
+
+    need: _Need
     link: Link
     welcome: Welcome | None
     """Tells the connection that carried the request from a later one on the same link."""
@@ -43,82 +63,106 @@ class Dispatcher:
         self._pace = Pace()
         self._ids = itertools.count()
         self._turns = itertools.count()
-        self._unsent: list[tuple[Ticket, Indices]] = []
+        self._unsent: list[_Need] = []
         self._pieces: dict[int, _Piece] = {}
         self._reported: set[str] = set()
 
     def submit(self, ticket: Ticket) -> None:
-        self._unsent.append((ticket, np.arange(len(ticket.positions))))
+        self._unsent.append(_Need(ticket, np.arange(len(ticket.positions))))
 
     def confirm(self, ticket: Ticket, now: float) -> None:
         ticket.guess = False
         for number, piece in self._pieces.items():
-            if piece.ticket is ticket and not piece.lost:
+            if piece.need.ticket is ticket and not piece.lost:
                 piece.sent = now
                 piece.link.send(Confirm(number))
 
     def cancel(self, ticket: Ticket) -> None:
-        self._unsent = [entry for entry in self._unsent if entry[0] is not ticket]
-        for number in [number for number, piece in self._pieces.items() if piece.ticket is ticket]:
+        self._unsent = [need for need in self._unsent if need.ticket is not ticket]
+        for number in [number for number, piece in self._pieces.items() if piece.need.ticket is ticket]:
             self._withdraw(number)
 
     def answered(self, batch: Batch, now: float) -> None:
         if not (piece := self._pieces.get(batch.id)):
             return
-        if sum(run.count for run in batch.runs) != len(piece.slots) or any(r.count < 1 for r in batch.runs):
+        ticket, remaining, doubt = piece.need
+        if sum(run.count for run in batch.runs) != len(remaining) or any(r.count < 1 for r in batch.runs):
             raise LoaderError(f"The server at {piece.link.address} sent the wrong number of samples.")
         del self._pieces[batch.id]
-        ticket, start = piece.ticket, 0
         ticket.shared += batch.shared
-        if not ticket.guess:
-            self._pace.answered(piece.link.address, now - piece.sent)
+        if not any(run.bad for run in batch.runs):
+            if doubt:
+                self._warn(
+                    doubt.address,
+                    f"The server at {doubt.address} fails where another does not: {doubt.reason}",
+                )
+            if not ticket.guess:
+                self._pace.answered(piece.link.address, now - piece.sent)
         for run in batch.runs:
-            slots = piece.slots[start : start + run.count]
-            start += run.count
+            slots, remaining = remaining[: run.count], remaining[run.count :]
             if not run.bad:
                 ticket.fill(slots, run)
+            elif self._may_doubt(piece):
+                self._unsent.append(_Need(ticket, slots, _Doubt(piece.link.address, run.bad)))
             elif ticket.replaced.get(int(slots[0]), 0) < _MAX_REPLACEMENTS:
-                self._replace(ticket, slots, run.bad)
+                self._warn(run.bad, f"{run.bad} Another sample takes its place.")
+                ticket.replace(int(slots[0]))
+                self._unsent.append(_Need(ticket, slots))
             else:
                 self._fail(ticket, SampleError(f"{run.bad} No good sample was found to replace it."))
                 return
 
     def refused(self, number: int, refusal: Refusal) -> None:
-        if piece := self._pieces.pop(number, None):
-            self._fail(
-                piece.ticket, (SampleError if refusal.code == "sample" else LoaderError)(refusal.message)
-            )
+        if not (piece := self._pieces.pop(number, None)):
+            return
+        if refusal.code != "sample":
+            self._fail(piece.need.ticket, LoaderError(refusal.message))
+        elif self._may_doubt(piece):
+            self._unsent.append(piece.need._replace(doubt=_Doubt(piece.link.address, refusal.message)))
+        else:
+            self._fail(piece.need.ticket, SampleError(refusal.message))
 
     def tick(self, now: float) -> None:
         serving = self._fleet.serving()
         usable = self._pace.usable(list(serving), now)
         for number, piece in list(self._pieces.items()):
-            address = piece.link.address
-            if len(usable) > 1 and address in usable and not piece.ticket.guess:
+            address, (ticket, _, doubt) = piece.link.address, piece.need
+            if len(usable) > 1 and address in usable and not ticket.guess:
                 others = [other for other in usable if other != address]
                 if self._pace.lags(address, now - piece.sent, others):
                     self._pace.bench(address, now)
                     usable = others
-            if piece.lost or address not in usable:
+            if piece.lost or (address not in usable and self._choices(usable, doubt)):
                 self._withdraw(number)
-                self._unsent.append((piece.ticket, piece.slots))
+                self._unsent.append(piece.need)
         if self._unsent and usable and self._fleet.started:
-            self._unsent.sort(key=lambda entry: (entry[0].epoch, entry[0].positions[0]))
-            for ticket, slots in self._unsent:
-                self._send(ticket, slots, {address: serving[address] for address in usable}, now)
+            self._unsent.sort(key=lambda need: (need.ticket.epoch, need.ticket.positions[0]))
+            for need in self._unsent:
+                choices = self._choices(usable, need.doubt) or self._choices(serving, need.doubt) or usable
+                self._send(need, {address: serving[address] for address in choices}, now)
             self._unsent = []
 
-    def _send(self, ticket: Ticket, slots: Indices, servers: dict[str, list[Link]], now: float) -> None:
+    @staticmethod
+    def _choices(addresses: Iterable[str], doubt: _Doubt | None) -> list[str]:
+        return [address for address in addresses if not doubt or address != doubt.address]
+
+    def _may_doubt(self, piece: _Piece) -> bool:
+        return not piece.need.doubt and bool(self._fleet.serving().keys() - {piece.link.address})
+
+    def _send(self, need: _Need, servers: dict[str, list[Link]], now: float) -> None:
+        ticket, slots, doubt = need
         shares = [slots]
         if len(servers) > 1:
             weights = {a: max(1, link.welcome.loaders) for a, [link, *_] in servers.items() if link.welcome}
             chosen = owners(ticket.indices[slots], weights)
+            if doubt:  # It stays whole, so that the answer settles the doubt.
+                chosen[:] = chosen[0]
             shares = [slots[chosen == number] for number in range(len(servers))]
         turn = next(self._turns)
         for lanes, share in zip(servers.values(), shares, strict=True):
             if len(share):
                 number, link = next(self._ids), lanes[turn % len(lanes)]
-                self._pieces[number] = _Piece(ticket, share, link, link.welcome, now)
+                self._pieces[number] = _Piece(need._replace(slots=share), link, link.welcome, now)
                 keys = (array[share].astype("<i8").tobytes() for array in (ticket.positions, ticket.indices))
                 positions, indices = keys
                 link.send(
@@ -133,12 +177,11 @@ class Dispatcher:
         if not piece.lost:
             piece.link.send(Cancel(number))
 
-    def _replace(self, ticket: Ticket, slots: Indices, reason: str) -> None:
-        if reason not in self._reported:
-            self._reported.add(reason)
-            log.warning("%s Another sample takes its place.", printable(reason))
-        ticket.replace(int(slots[0]))
-        self._unsent.append((ticket, slots))
+    def _warn(self, subject: str, text: str) -> None:
+        """Once for each subject."""
+        if subject not in self._reported:
+            self._reported.add(subject)
+            log.warning("%s", printable(text))
 
     def _fail(self, ticket: Ticket, error: LoaderError) -> None:
         self.cancel(ticket)

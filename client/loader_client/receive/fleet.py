@@ -23,7 +23,8 @@ class Fleet:
         self._context = context
         self._target = target
         self._trainer = trainer
-        self._lanes = {address: [self._link(address)] for address in target.addresses}
+        self._lanes = {address: [self._link(address)] for address in (*target.addresses, *target.members)}
+        self._listed: dict[str, list[str]] = {}
         self._first_welcome: float | None = None
         self.started = False
         """Whether enough servers have answered to begin."""
@@ -44,13 +45,13 @@ class Fleet:
         """Why no server takes requests, or nothing if one does."""
         if self.serving():
             return ""
-        return "; ".join(f"{address}: {lanes[0].trouble}" for address, lanes in list(self._lanes.items()))
+        return "; ".join(f"{address}: {lanes[0].trouble}" for address, lanes in self._lanes.items())
 
     def tick(self, now: float) -> None:
         info = self._target.info
         hello = Hello(info.name if info else self._target.name, self._trainer, returning=info is not None)
         for link in self.links:
-            if link.rejected and not self.started:
+            if link.rejected and not self.started and link.address in self._target.addresses:
                 raise LoaderError(f"Cannot connect to {link.address}: {link.trouble}.")
             link.tick(now, hello)
         if not self.started and self._first_welcome is not None:
@@ -69,15 +70,19 @@ class Fleet:
 
     def learn(self, link: Link, members: list[str]) -> None:
         """Follow a server's list of members. An encrypted one can never point at a plain one."""
-        schemes = (ENCRYPTED, PLAIN) if link.address.startswith(PLAIN) else (ENCRYPTED,)
-        for address in members:
-            if address not in self._lanes and address.startswith(schemes):
-                self._lanes[address] = [self._link(address)]
-        if members:
-            for address in self._lanes.keys() - {*members, *self._target.addresses}:
-                if not any(lane.welcome for lane in self._lanes[address]):
-                    for lane in self._lanes.pop(address):
-                        lane.close()
+        schemes = (ENCRYPTED,) if link.address.startswith(ENCRYPTED) else (ENCRYPTED, PLAIN)
+        if not (members := [address for address in members if address.startswith(schemes)]):
+            return
+        self._listed[link.address] = members
+        listed = dict.fromkeys(address for members in self._listed.values() for address in members)
+        for address in listed.keys() - self._lanes.keys():
+            self._lanes[address] = [self._link(address)]
+        # A server that is no longer listed stays for as long as it answers: the list may be the one at fault.
+        for address in self._lanes.keys() - {*listed, *self._target.addresses}:
+            if not any(lane.welcome for lane in self._lanes[address]):
+                for lane in self._lanes.pop(address):
+                    lane.close()
+        self._target.members = [address for address in self._lanes if address not in self._target.addresses]
 
     def refused(self, link: Link, refusal: Refusal, now: float) -> None:
         if refusal.code in ("wait", "hello") or (refusal.code == "full" and self._first_welcome):

@@ -1,0 +1,43 @@
+"""Which nodes of a Ray cluster get a server, and how many loaders each."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from loader_server.errors import ServerError
+
+
+class Place(NamedTuple):
+    id: str
+    name: str
+    host: str
+    loaders: int
+
+
+class Choice(NamedTuple):
+    label: tuple[str, str] | None
+    workers: int | None
+
+    @classmethod
+    def parse(cls, label: str | None, workers: int | str) -> "Choice":
+        key, _, value = (part.strip() for part in (label or "").partition("="))
+        if label is not None and not (key and value):
+            raise ServerError(f"--ray-label should be KEY=VALUE, such as role=loader, not {label!r}.")
+        return cls((key, value) if label else None, workers if isinstance(workers, int) else None)
+
+    def among(self, nodes: Iterable[Mapping[str, Any]]) -> list[Place]:
+        """The chosen ones of `ray.nodes()`. Unless a label says so, GPU nodes keep their CPUs for trainers."""
+        places = []
+        for node in nodes:
+            cpus, host = int(node["Resources"].get("CPU", 0)), node["NodeManagerAddress"]
+            wanted = self.label in node["Labels"].items() if self.label else not node["Resources"].get("GPU")
+            if node["Alive"] and cpus and wanted:
+                name = f"{node['NodeManagerHostname']} ({host})"
+                places.append(Place(node["NodeID"], name, host, min(cpus, self.workers or cpus)))
+        return places
+
+    def explain_none(self) -> str:
+        if self.label:
+            return (
+                f"No Ray node has CPUs and the label {'='.join(self.label)}. Add one, or change --ray-label."
+            )
+        return "No Ray node has CPUs and no GPU. Add one, or choose nodes with --ray-label."

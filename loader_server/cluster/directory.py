@@ -1,0 +1,100 @@
+"""The first address: it tells trainers who the members are, and serves no sample itself.
+
+Its thread owns the sockets, so that trainers are answered however long a call to Ray takes.
+"""
+
+import socket
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import zmq
+
+from loader_protocol.addresses import local_socket
+from loader_protocol.codec import ProtocolError, decode
+from loader_protocol.keys import Key
+from loader_protocol.messages import BEAT_SECONDS, Beat, Bye, Hello, Message, Refusal, Status, Welcome
+from loader_protocol.report import CacheReport, Report
+from loader_server.config.edits import file_version, find_edit
+from loader_server.config.model import Config
+from loader_server.front.gate import Gate, Peer
+
+_POLL_MS = 100
+
+
+class Roll(NamedTuple):
+    members: list[str]
+    absent: list[str]
+    """Why each of the other chosen nodes is not a member."""
+
+
+class Directory:
+    def __init__(
+        self, config: Config, address: str, key: Key | None, named: Mapping[str, list[Path]]
+    ) -> None:
+        self.roll = Roll([], [])
+        """Any thread may replace it."""
+        self._config = config
+        self._watched = {
+            name: {str(config.base / path): file_version(config.base / path) for path in paths}
+            for name, paths in named.items()
+        }
+        self._gate = Gate(local_socket(config.path or config.base), address, key, 1)
+        self.addresses = self._gate.addresses
+        self._peers: set[Peer] = set()
+        self._began = time.monotonic()
+        self._closed = False
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed = True
+        self._thread.join()
+        self._gate.close()
+
+    def _run(self) -> None:
+        next_beat = 0.0
+        while not self._closed:
+            for source, _ in zmq.zmq_poll([(each, zmq.POLLIN) for each in self._gate.sockets], _POLL_MS):
+                for peer, frames in self._gate.receive(source):
+                    try:
+                        answer = self._handle(peer, decode(frames))
+                    except ProtocolError as error:
+                        answer = Refusal("invalid", str(error))
+                    if answer:
+                        self._gate.send(peer, answer)
+            if time.monotonic() >= next_beat:
+                next_beat, beat = time.monotonic() + BEAT_SECONDS, Beat(self.roll.members)
+                self._peers = {peer for peer in self._peers if self._gate.send(peer, beat) is not None}
+
+    def _handle(self, peer: Peer, message: Message) -> Message | None:
+        match message:
+            case Hello():
+                return self._greet(peer, message)
+            case Bye():
+                self._peers.discard(peer)
+                return None
+            case Status():
+                return self._report()
+        return Refusal("invalid", f"This address only lists members, and takes no {type(message).__name__}.")
+
+    def _greet(self, peer: Peer, hello: Hello) -> Message:
+        members, absent = self.roll
+        if not members:
+            return Refusal("wait", " ".join(["no node serves yet.", *absent]).removesuffix("."))
+        for name in [] if hello.returning else [hello.dataset] if hello.dataset else self._watched:
+            if edit := find_edit(self._config, name, self._watched.get(name, {})):
+                return Refusal("stale", f"{edit} Restart the server.")
+        self._peers.add(peer)
+        return Welcome(None, members=members)
+
+    def _report(self) -> Report:
+        members, absent = self.roll
+        return Report(
+            host=socket.gethostname(), uptime=time.monotonic() - self._began, ready=bool(members),
+            addresses=self.addresses, members=members, absent=absent,
+            loaders=[], restarts=0, busy=0.0, cpu=0.0, made=0, delivered=0, window_used=0, window_limit=0,
+            cache=CacheReport(), datasets=[], trainers=[],
+        )  # fmt: skip
