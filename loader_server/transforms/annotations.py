@@ -15,6 +15,9 @@ Sides = tuple[int, int, int, int]
 class Annotations(ABC):
     """Immutable and picklable, since the memory cache keeps them. Each method returns new ones."""
 
+    fill = 0
+    """What masks hold where the image was padded."""
+
     @abstractmethod
     def crop(self, window: Window) -> Self: ...
 

@@ -1,94 +1,142 @@
 """Steps that turn pixels into floats. At the end of a list they are left to the client, on its device."""
 
-from dataclasses import dataclass, replace
-from typing import Annotated, Literal, Self
+from dataclasses import replace
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import BeforeValidator, Field, model_validator
+from numpy.typing import NDArray
+from pydantic import BeforeValidator, model_validator
 
-from loader_protocol.samples import Dtype, Finish
+from loader_server.decode.photo import Pixels
 from loader_server.errors import ServerError
+from loader_server.transforms.conversion import UNIT, Conversion, check_channels
+from loader_server.transforms.floats import Floats
 from loader_server.transforms.scene import Scene
-from loader_server.transforms.step import Draws, Step, listed
+from loader_server.transforms.step import Channels, Draws, Step
 
 _DTYPE_ALIASES = {"float": "float32", "half": "float16", "double": "float64"}
 
 
 def _dtype_name(value: object) -> str:
+    if isinstance(value, dict):
+        raise ValueError("should be the image's type alone. Masks and boxes have theirs already.")
     name = str(value).removeprefix("torch.").lower()
     return _DTYPE_ALIASES.get(name, name)
 
 
-Channels = Annotated[tuple[float, ...], BeforeValidator(listed), Field(min_length=1, max_length=3)]
-
-
-@dataclass(frozen=True)
-class Conversion:
-    """What the closing steps so far make of a uint8 value: `value * scale + shift`, as `dtype`."""
-
-    dtype: Dtype = "uint8"
-    scale: tuple[float, ...] = (1.0,)
-    shift: tuple[float, ...] = (0.0,)
-    normalized: bool = False
-
-    def finish(self, erase: tuple[tuple[float, ...], ...] = ()) -> Finish | None:
-        return None if self.dtype == "uint8" else Finish(self.dtype, self.scale, self.shift, erase)
+ImageDtype = Annotated[
+    Literal["uint8", "float16", "bfloat16", "float32", "float64"], BeforeValidator(_dtype_name)
+]
 
 
 class Closing(Step):
-    def __call__(self, scene: Scene, draws: Draws) -> None:
-        """Nothing happens to the pixels in the loader."""
-
     def convert(self, so_far: Conversion) -> Conversion:
         return so_far
 
+    @property
+    def makes_floats(self) -> bool:
+        return False
 
-class ToImage(Closing):
+    def __call__(self, scene: Scene, draws: Draws) -> None:
+        """Convert in the loader, for a later step that needs the floats or an earlier one that made them."""
+        if not self.makes_floats:
+            return
+        floats = scene.result if isinstance(scene.result, Floats) else None
+        conversion = self.convert(Conversion(floats.dtype, normalized=True) if floats else Conversion())
+        pixels: NDArray[Any] = scene.pixels()
+        height, width, channels = pixels.shape
+        check_channels("Normalize", len(conversion.scale), channels)
+        exact = np.float64 if conversion.dtype == "float64" else np.float32
+        values: NDArray[Any] = pixels.astype(exact, order="C").reshape(height, -1)
+        # Whole rows, since NumPy is slow to broadcast three numbers.
+        values *= np.tile(np.array(conversion.scale * 3, exact)[:channels], width)
+        values += np.tile(np.array(conversion.shift * 3, exact)[:channels], width)
+        scene.show(values.reshape(pixels.shape))
+        scene.result = Floats(conversion.dtype)
+
+    def on_stack(self, images: Pixels, draws: NDArray[np.float64]) -> Pixels | None:
+        return None if self.makes_floats else images
+
+
+class Unchanged(Closing):
+    """A step between kinds of image that are all the same here."""
+
+    needs_image = False
+
+    def commutes(self, conversion: Conversion) -> bool:
+        return True
+
+
+class ToImage(Unchanged):
     pass
 
 
-class PILToTensor(Closing):
+class PILToTensor(Unchanged):
     pass
 
 
-class ToPureTensor(Closing):
+class ToPureTensor(Unchanged):
     pass
 
 
 class ToTensor(Closing):
+    @property
+    def makes_floats(self) -> bool:
+        return True
+
     def convert(self, so_far: Conversion) -> Conversion:
-        return Conversion("float32", (1 / 255,)) if so_far.dtype == "uint8" else so_far
+        return Conversion("float32", UNIT) if so_far.dtype == "uint8" else so_far
 
 
-class ToDtype(Closing):
-    dtype: Annotated[
-        Literal["uint8", "float16", "bfloat16", "float32", "float64"], BeforeValidator(_dtype_name)
-    ]
-    scale: bool = False
+class _Cast(Closing):
+    dtype: ImageDtype
+
+    @property
+    def makes_floats(self) -> bool:
+        return self.dtype != "uint8"
+
+    @property
+    def scales(self) -> bool:
+        return True
 
     def convert(self, so_far: Conversion) -> Conversion:
         if so_far.dtype == "uint8":
-            return Conversion(self.dtype, (1 / 255 if self.scale and self.dtype != "uint8" else 1.0,))
-        if self.dtype == "uint8":
-            raise ServerError("ToDtype goes back to uint8. Leave out the steps that make floats instead.")
+            return Conversion(self.dtype, UNIT if self.scales else (1.0,))
         return replace(so_far, dtype=self.dtype)
 
+    def __call__(self, scene: Scene, draws: Draws) -> None:
+        if self.makes_floats:
+            super().__call__(scene, draws)
+        elif scene.result is not None:
+            scene.show((scene.pixels() * (255.999 if self.scales else 1)).clip(0, 255).astype(np.uint8))
+            scene.result = None
 
-class Normalize(Closing):
+
+class ConvertImageDtype(_Cast):
+    dtype: ImageDtype = "float32"
+
+
+class ToDtype(_Cast):
+    scale: bool = False
+
+    @property
+    def scales(self) -> bool:
+        return self.scale
+
+
+class Normalize(ToTensor):
     mean: Channels
     std: Channels
     inplace: bool = False
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if 2 in (len(self.mean), len(self.std)):
-            raise ValueError("mean and std should each hold one number, or three.")
         if min(self.std) <= 0:
             raise ValueError(f"std should be above 0, not {list(self.std)}.")
         return self
 
     def convert(self, so_far: Conversion) -> Conversion:
-        so_far = ToTensor().convert(so_far)
+        so_far = super().convert(so_far)
         if not so_far.normalized:
             self._check_scale(so_far.scale[0] < 1)
         mean, std, scale, shift = np.broadcast_arrays(self.mean, self.std, so_far.scale, so_far.shift)

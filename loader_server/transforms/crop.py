@@ -7,9 +7,10 @@ from numpy.typing import NDArray
 from loader_server.decode.photo import Pixels
 from loader_server.errors import ServerError
 from loader_server.transforms.annotations import Sides
+from loader_server.transforms.conversion import Conversion
 from loader_server.transforms.pad import Padding, PaddingMode, pad_stack, sides_of
 from loader_server.transforms.scene import Scene
-from loader_server.transforms.step import Draws, Fill, Size, Step
+from loader_server.transforms.step import Draws, Fill, Size, Step, keeps_black
 
 
 class CenterCrop(Step):
@@ -21,6 +22,9 @@ class CenterCrop(Step):
         scene.pad((across // 2, down // 2, (across + 1) // 2, (down + 1) // 2))
         height, width = scene.size
         scene.crop((round((height - rows) / 2), round((width - columns) / 2), rows, columns))
+
+    def commutes(self, conversion: Conversion) -> bool:
+        return keeps_black((0,), conversion)
 
 
 class RandomCrop(Step):
@@ -45,6 +49,10 @@ class RandomCrop(Step):
         scene.crop(
             (int(draws[0] * (height - rows + 1)), int(draws[1] * (width - columns + 1)), rows, columns)
         )
+
+    def commutes(self, conversion: Conversion) -> bool:
+        fills = (self.padding or self.pad_if_needed) and self.padding_mode == "constant"
+        return not fills or keeps_black(self.fill, conversion)
 
     def on_stack(self, images: Pixels, draws: NDArray[np.float64]) -> Pixels | None:
         padded = pad_stack(images, self._sides(*images.shape[1:3]), self.fill, self.padding_mode)

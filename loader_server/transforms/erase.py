@@ -6,9 +6,18 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import BeforeValidator
 
-from loader_server.transforms.closing import Channels
+from loader_server.transforms.conversion import Conversion, check_channels
 from loader_server.transforms.scene import Scene
-from loader_server.transforms.step import Draws, PositiveRange, Probability, Range, Step, between
+from loader_server.transforms.step import (
+    Channels,
+    Draws,
+    PositiveRange,
+    Probability,
+    Range,
+    Step,
+    between,
+    keeps_black,
+)
 
 _TRIES = 10
 
@@ -38,9 +47,18 @@ class RandomErasing(Step):
         if height:
             pixels = scene.pixels().copy()
             region = pixels[top : top + height, left : left + width]
-            noise = np.random.default_rng(seed).integers
-            region[...] = np.clip(self.fill, 0, 255) if self.fill else noise(0, 256, region.shape, np.uint8)
+            check_channels("RandomErasing", len(self.fill), pixels.shape[2])
+            if self.fill:
+                row = np.tile(self.fill if scene.result else np.clip(self.fill, 0, 255), (width, 1))
+                region[...] = np.broadcast_to(row, region.shape[1:]).astype(pixels.dtype, order="C")
+            elif scene.result:
+                region[...] = np.random.default_rng(seed).standard_normal(region.shape, np.float32)
+            else:
+                region[...] = np.random.default_rng(seed).integers(0, 256, region.shape, np.uint8)
             scene.show(pixels)
+
+    def commutes(self, conversion: Conversion) -> bool:
+        return bool(self.fill) and keeps_black(self.fill, conversion)
 
     def rectangle(self, height: int, width: int, draws: Draws) -> Rectangle:
         for attempt in range(4, len(draws) if draws[0] < self.p else 0, 2):

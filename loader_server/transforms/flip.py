@@ -5,6 +5,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loader_server.decode.photo import Pixels
+from loader_server.transforms.conversion import Conversion
 from loader_server.transforms.scene import Scene
 from loader_server.transforms.step import Draws, Probability, Step
 
@@ -19,6 +20,9 @@ class _RandomFlip(Step):
     def __call__(self, scene: Scene, draws: Draws) -> None:
         if draws[0] < self.p:
             scene.flip(horizontal=isinstance(self, RandomHorizontalFlip))
+
+    def commutes(self, conversion: Conversion) -> bool:
+        return True
 
     def on_stack(self, images: Pixels, draws: NDArray[np.float64]) -> Pixels:
         chosen = draws[:, 0] < self.p

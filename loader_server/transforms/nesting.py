@@ -34,6 +34,11 @@ def run(steps: tuple[Step, ...], scene: Scene, draws: Draws) -> None:
     """Apply the steps, giving each its own part of the draws."""
     start = 0
     for step in steps:
+        if scene.result is not None and step.needs_image and not scene.is_image:
+            raise ServerError(
+                f"is a {type(scene.result).__name__} at {type(step).__name__}, which needs one image of 1 or 3 "
+                "channels. Move it before the step that returned that."
+            )
         stop = start + step.draws
         step(scene, draws[start:stop])
         start = stop

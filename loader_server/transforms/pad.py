@@ -8,8 +8,9 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from loader_server.decode.photo import Pixels
 from loader_server.transforms.annotations import Sides
+from loader_server.transforms.conversion import Conversion
 from loader_server.transforms.scene import Scene
-from loader_server.transforms.step import MAX_SIDE, Draws, Fill, Step, listed
+from loader_server.transforms.step import MAX_SIDE, Draws, Fill, Step, keeps_black, listed
 
 
 def _four_sides(padding: tuple[int, ...]) -> tuple[int, ...]:
@@ -31,7 +32,7 @@ def sides_of(padding: tuple[int, ...]) -> Sides:
     return left, top, right, bottom
 
 
-def pad_stack(images: Pixels, sides: Sides, fill: tuple[int, ...], mode: PaddingMode) -> Pixels | None:
+def pad_stack(images: Pixels, sides: Sides, fill: tuple[float, ...], mode: PaddingMode) -> Pixels | None:
     if min(sides) < 0:
         return None
     if not any(sides):
@@ -41,7 +42,7 @@ def pad_stack(images: Pixels, sides: Sides, fill: tuple[int, ...], mode: Padding
         return np.pad(images, ((0, 0), (top, bottom), (left, right), (0, 0)), mode)
     count, height, width, channels = images.shape
     padded = np.empty((count, top + height + bottom, left + width + right, channels), np.uint8)
-    padded[:] = np.full(padded.shape[1:], (fill * 3)[:channels], np.uint8)
+    padded[:] = np.full(padded.shape[1:], np.rint(fill * 3)[:channels], np.uint8)
     padded[:, top : top + height, left : left + width] = images
     return padded
 
@@ -53,6 +54,9 @@ class Pad(Step):
 
     def __call__(self, scene: Scene, draws: Draws) -> None:
         scene.pad(sides_of(self.padding), self.fill, self.padding_mode)
+
+    def commutes(self, conversion: Conversion) -> bool:
+        return self.padding_mode != "constant" or keeps_black(self.fill, conversion)
 
     def on_stack(self, images: Pixels, draws: NDArray[np.float64]) -> Pixels | None:
         return pad_stack(images, sides_of(self.padding), self.fill, self.padding_mode)

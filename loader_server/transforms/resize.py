@@ -6,6 +6,7 @@ from typing import Self
 from pydantic import model_validator
 
 from loader_server.decode.photo import Window
+from loader_server.transforms.conversion import Conversion
 from loader_server.transforms.scene import Scene
 from loader_server.transforms.step import (
     Draws,
@@ -39,6 +40,9 @@ class Resize(Step):
     def __call__(self, scene: Scene, draws: Draws) -> None:
         scene.resize(*self._target(*scene.size), self.interpolation, self.antialias is not False)
 
+    def commutes(self, conversion: Conversion) -> bool:
+        return True
+
     def _target(self, height: int, width: int) -> tuple[int, int]:
         if self.size and len(self.size) == 2:
             return self.size[0], self.size[1]
@@ -64,6 +68,9 @@ class RandomResizedCrop(Step):
     def __call__(self, scene: Scene, draws: Draws) -> None:
         scene.crop(self.window(*scene.size, draws))
         scene.resize(self.size[0], self.size[1], self.interpolation, self.antialias is not False)
+
+    def commutes(self, conversion: Conversion) -> bool:
+        return True
 
     def window(self, height: int, width: int, draws: Draws) -> Window:
         narrowest, widest = self.ratio

@@ -8,9 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loader_server.decode.photo import Decoded, Pixels, Window
+from loader_server.errors import ServerError
 from loader_server.transforms.annotations import Annotations, Sides
+from loader_server.transforms.floats import Floats, resample_floats
 from loader_server.transforms.picture import Picture
 from loader_server.transforms.resample import Filter, resample_aliased
+from loader_server.transforms.warp import Matrix, WarpFilter, warp
 
 _BORDERS = {
     "constant": cv2.BORDER_CONSTANT,
@@ -27,7 +30,12 @@ class Scene:
     picture: Picture
     annotations: Annotations | None = None
     result: object = None
-    """What a foreign step returned, if that was not a uint8 image. It is sent in the image's place."""
+    """None while the image is uint8, and `Floats` once it is floats. Anything else is what a foreign step
+    returned that is no image, and is sent in the image's place."""
+
+    @property
+    def is_image(self) -> bool:
+        return self.result is None or isinstance(self.result, Floats)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -47,10 +55,12 @@ class Scene:
             self.annotations = self.annotations.crop(window)
 
     def resize(self, height: int, width: int, kind: Filter, antialias: bool = True) -> None:
-        if antialias or kind not in ("bilinear", "bicubic"):
+        if not antialias and kind in ("bilinear", "bicubic"):
+            self.show(resample_aliased(self.pixels(), height, width, kind))
+        elif self.result is None:
             self.picture = self.picture.resize(height, width, kind)
         else:
-            self.show(resample_aliased(self.pixels(), height, width, kind))
+            self.show(resample_floats(self.pixels(), height, width, kind))
         if self.annotations:
             self.annotations = self.annotations.resize(height, width)
 
@@ -59,11 +69,21 @@ class Scene:
         if self.annotations:
             self.annotations = self.annotations.flip(horizontal)
 
-    def pad(self, sides: Sides, fill: tuple[int, ...] = (0,), mode: str = "constant") -> None:
+    def warp(
+        self, matrix: Matrix, height: int, width: int, kind: WarpFilter, fill: tuple[float, ...]
+    ) -> None:
+        self.show(warp(self.pixels(), matrix, height, width, kind, fill))
+        if self.annotations:
+            self.annotations = self.annotations.warp(matrix, height, width)
+
+    def pad(self, sides: Sides, fill: tuple[float, ...] = (0,), mode: str = "constant") -> None:
         """A negative side crops."""
         if min(sides) < 0:
             left, top, right, bottom = (max(0, -side) for side in sides)
-            self.crop((top, left, self.size[0] - top - bottom, self.size[1] - left - right))
+            height, width = self.size
+            if height <= top + bottom or width <= left + right:
+                raise ServerError(f"is {width} x {height}, and negative padding leaves nothing of it.")
+            self.crop((top, left, height - top - bottom, width - left - right))
             sides = cast(Sides, tuple(np.maximum(sides, 0).tolist()))
         if not any(sides):
             return

@@ -1,4 +1,4 @@
-"""Every built-in step, by the name that a config gives it."""
+"""Every built-in step, by the name that a config gives it, and the way to all others."""
 
 from pathlib import Path
 from typing import Any
@@ -6,31 +6,52 @@ from typing import Any
 from loader_protocol.text import suggest
 from loader_server.config.fields import parse
 from loader_server.errors import ServerError
-from loader_server.transforms.closing import Normalize, PILToTensor, ToDtype, ToImage, ToPureTensor, ToTensor
+from loader_server.transforms import closing
+from loader_server.transforms.affine import RandomAffine, RandomRotation
+from loader_server.transforms.blur import GaussianBlur
+from loader_server.transforms.borrowed import Borrowed, argument_names, torchvision_transforms
+from loader_server.transforms.colour import ColorJitter, Grayscale, RandomGrayscale, RandomSolarize
+from loader_server.transforms.containers import Compose, RandomApply, RandomChoice, RandomOrder
 from loader_server.transforms.crop import CenterCrop, RandomCrop
 from loader_server.transforms.erase import RandomErasing
 from loader_server.transforms.flip import RandomHorizontalFlip, RandomVerticalFlip
+from loader_server.transforms.foreign import Own
 from loader_server.transforms.pad import Pad
+from loader_server.transforms.policies import RandAugment, TrivialAugmentWide
 from loader_server.transforms.resize import RandomResizedCrop, Resize
 from loader_server.transforms.step import Step
 from loader_server.transforms.views import Views
 
 _BUILT_IN: list[type[Step]] = [
     CenterCrop,
-    Normalize,
-    PILToTensor,
+    ColorJitter,
+    Compose,
+    GaussianBlur,
+    Grayscale,
     Pad,
+    RandAugment,
+    RandomAffine,
+    RandomApply,
+    RandomChoice,
     RandomCrop,
     RandomErasing,
+    RandomGrayscale,
     RandomHorizontalFlip,
+    RandomOrder,
     RandomResizedCrop,
+    RandomRotation,
+    RandomSolarize,
     RandomVerticalFlip,
     Resize,
-    ToDtype,
-    ToImage,
-    ToPureTensor,
-    ToTensor,
+    TrivialAugmentWide,
     Views,
+    closing.ConvertImageDtype,
+    closing.Normalize,
+    closing.PILToTensor,
+    closing.ToDtype,
+    closing.ToImage,
+    closing.ToPureTensor,
+    closing.ToTensor,
 ]
 STEPS = {kind.__name__: kind for kind in _BUILT_IN}
 
@@ -43,15 +64,31 @@ def _parse_step(entry: object, where: str, base: Path) -> Step:
     inside = f"{where}: " if where else ""
     if isinstance(entry, str):
         entry = {entry: None}
+    if isinstance(entry, dict) and ("factory" in entry or "kwargs" in entry):
+        return parse(Own, entry, where or "factory", base)
     if not isinstance(entry, dict) or len(entry) != 1:
         raise ServerError(
-            f"{inside}write a transform as `Name` or `Name: {{key: value}}`, not {entry!r:.80}."
+            f"{inside}write a transform as `Name`, `Name: {{key: value}}` or `{{factory: module:function}}`, "
+            f"not {entry!r:.80}."
         )
     [(name, arguments)] = entry.items()
-    if name not in STEPS:
-        raise ServerError(f"{inside}unknown transform {name!r}. {suggest(name, STEPS)}")
-    kind = STEPS[name]
-    if not isinstance(arguments, dict):  # `Resize: 256` gives the first argument.
-        first = next(iter(kind.model_fields), "value")
-        arguments = {} if arguments is None else {first: arguments}
-    return parse(kind, arguments, f"{where}.{name}".lstrip("."), base)
+    place = f"{where}.{name}".lstrip(".")
+    if kind := STEPS.get(name):
+        first = kind.first_argument or next(iter(kind.model_fields), "value")
+        return parse(kind, _by_name(arguments, first), place, base)
+    try:
+        others, hint = torchvision_transforms(), ""
+    except ImportError:
+        others, hint = {}, " For torchvision's other transforms, pip install 'loader-server[torchvision]'."
+    if name not in others:
+        raise ServerError(f"{inside}unknown transform {name!r}. {suggest(name, [*STEPS, *others])}{hint}")
+    arguments = _by_name(arguments, [*argument_names(others[name]), "value"][0])
+    deterministic = arguments.pop("deterministic", False)
+    return parse(Borrowed, {"name": name, "kwargs": arguments, "deterministic": deterministic}, place, base)
+
+
+def _by_name(arguments: object, first: str) -> dict[Any, Any]:
+    """`Resize: 256` gives the first argument."""
+    if isinstance(arguments, dict):
+        return dict(arguments)
+    return {} if arguments is None else {first: arguments}

@@ -15,7 +15,7 @@ class Views(Step):
     """Either `count` views through the same `transforms`, or one view for each list in `each`."""
 
     count: int = Field(2, ge=1, le=64)
-    transforms: Steps = ()
+    transforms: Steps = Field((), validate_default=False)
     each: list[Steps] = Field([], max_length=64)
 
     @model_validator(mode="after")

@@ -1,0 +1,50 @@
+"""GaussianBlur."""
+
+import math
+from typing import Annotated
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import AfterValidator, BeforeValidator
+
+from loader_server.transforms.conversion import Conversion
+from loader_server.transforms.scene import Scene
+from loader_server.transforms.step import Draws, PositiveRange, Size, Step, between, listed
+
+_REACH = 3.3
+"""Sigmas. All that lies further out weighs a thousandth, a quarter of a level."""
+
+
+def _odd(sides: tuple[int, ...]) -> tuple[int, ...]:
+    if not all(side % 2 for side in sides):
+        raise ValueError(f"should be odd, not {sides[0] if len(set(sides)) == 1 else list(sides)}.")
+    return sides
+
+
+def _pair(value: object) -> object:
+    values = listed(value)
+    return [*values, *values] if len(values) == 1 else values
+
+
+def _kernel(size: int, sigma: float) -> NDArray[np.float32]:
+    radius = min(size // 2, math.ceil(_REACH * sigma - 0.25))
+    return np.asarray(cv2.getGaussianKernel(2 * radius + 1, sigma, cv2.CV_32F), np.float32)
+
+
+class GaussianBlur(Step):
+    kernel_size: Annotated[Size, AfterValidator(_odd)]
+    """Width and height, in that order."""
+    sigma: Annotated[PositiveRange, BeforeValidator(_pair)] = (0.1, 2.0)
+
+    @property
+    def draws(self) -> int:
+        return int(self.sigma[0] < self.sigma[1])
+
+    def __call__(self, scene: Scene, draws: Draws) -> None:
+        sigma = between(draws[0], *self.sigma) if len(draws) else self.sigma[0]
+        across, down = (_kernel(size, sigma) for size in self.kernel_size)
+        scene.show(cv2.sepFilter2D(scene.pixels(), -1, across, down, borderType=cv2.BORDER_REFLECT_101))
+
+    def commutes(self, conversion: Conversion) -> bool:
+        return True

@@ -1,0 +1,130 @@
+"""ColorJitter, Grayscale, RandomGrayscale and RandomSolarize."""
+
+import itertools
+from collections.abc import Callable
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import Field, PlainValidator, TypeAdapter, ValidationError
+
+from loader_server.errors import ServerError
+from loader_server.transforms import tones
+from loader_server.transforms.conversion import Conversion
+from loader_server.transforms.scene import Scene
+from loader_server.transforms.step import Draws, Probability, Step, between
+
+_ORDERS = list(itertools.permutations(range(4)))
+_Finite = Annotated[float, Field(allow_inf_nan=False)]
+_AMOUNT: TypeAdapter[float | tuple[float, float]] = TypeAdapter(_Finite | tuple[_Finite, _Finite])
+_SLACK = 0.5
+"""Noise or a sharp filter takes floats a little past 0 to 1. Normalize takes them much further."""
+
+
+def _around(neutral: float, least: float, most: float) -> PlainValidator:
+    def check(value: object) -> tuple[float, float] | None:
+        try:
+            amount = _AMOUNT.validate_python(0 if value is None else value)
+        except ValidationError:
+            raise ValueError(f"should be a number or [least, most], not {value!r:.80}.") from None
+        low, high = amount if isinstance(amount, tuple) else (max(least, neutral - amount), neutral + amount)
+        if not least <= low <= high <= most:
+            raise ValueError(f"should give a rising range within {least} to {most}, not {value!r}.")
+        return None if low == high == neutral else (float(low), float(high))
+
+    return PlainValidator(check)
+
+
+Factor = Annotated[tuple[float, float] | None, _around(1, 0, np.inf)]
+
+
+class Toning(Step):
+    """A step that needs to know black from white. Floats from 0 to 1 pass through it as uint8."""
+
+    def commutes(self, conversion: Conversion) -> bool:
+        if not conversion.is_unit:
+            raise self._out_of_range()
+        return True
+
+    def tone(self, scene: Scene, change: Callable[..., tones.Array], *amount: float) -> None:
+        pixels: tones.Array = scene.pixels()
+        if scene.result is None:
+            scene.show(change(pixels, *amount))
+            return
+        if pixels.min() < -_SLACK or pixels.max() > 1 + _SLACK:
+            raise self._out_of_range()
+        levels = np.rint(pixels.clip(0, 1) * 255).astype(np.uint8)
+        scene.show(change(levels, *amount) / np.float32(255))
+
+    def _out_of_range(self) -> ServerError:
+        return ServerError(
+            f"has floats that do not run from 0 to 1 at {type(self).__name__}, which would clip them. "
+            "Move it before the step that makes or normalises the floats."
+        )
+
+
+class ColorJitter(Toning):
+    brightness: Factor = None
+    contrast: Factor = None
+    saturation: Factor = None
+    hue: Annotated[tuple[float, float] | None, _around(0, -0.5, 0.5)] = None
+
+    @property
+    def draws(self) -> int:
+        return 5
+
+    def __call__(self, scene: Scene, draws: Draws) -> None:
+        changes = (tones.brightness, tones.contrast, tones.saturation, tones.hue)
+        ranges = (self.brightness, self.contrast, self.saturation, self.hue)
+        for which in _ORDERS[int(draws[4] * len(_ORDERS))]:
+            if limits := ranges[which]:
+                self.tone(scene, changes[which], between(draws[which], *limits))
+
+
+class Grayscale(Step):
+    num_output_channels: Literal[1, 3] = 1
+
+    def __call__(self, scene: Scene, draws: Draws) -> None:
+        scene.show(tones.grey(scene.pixels(), self.num_output_channels))
+
+    def commutes(self, conversion: Conversion) -> bool:
+        return not conversion.normalized
+
+
+class RandomGrayscale(Step):
+    p: Probability = 0.1
+
+    @property
+    def draws(self) -> int:
+        return 1
+
+    def __call__(self, scene: Scene, draws: Draws) -> None:
+        if draws[0] < self.p:
+            pixels = scene.pixels()
+            scene.show(tones.grey(pixels, pixels.shape[2]))
+
+    def commutes(self, conversion: Conversion) -> bool:
+        return not conversion.normalized
+
+
+class RandomSolarize(Step):
+    threshold: float = Field(ge=0, le=256)
+    p: Probability = 0.5
+
+    @property
+    def draws(self) -> int:
+        return 1
+
+    def __call__(self, scene: Scene, draws: Draws) -> None:
+        floats = scene.result is not None
+        if self.threshold > 1 if floats else 0 < self.threshold < 1:
+            raise ServerError(
+                f"has pixels from 0 to {1 if floats else 255} at RandomSolarize, whose threshold is "
+                f"{self.threshold:g}. {'Divide' if floats else 'Multiply'} that by 255."
+            )
+        if draws[0] >= self.p:
+            return
+        pixels = scene.pixels()
+        if floats:
+            scene.show(np.where(pixels < self.threshold, pixels, 1 - pixels))
+        else:
+            scene.show(tones.solarize(pixels, self.threshold))

@@ -1,0 +1,84 @@
+"""Compose, RandomApply, RandomChoice and RandomOrder."""
+
+import bisect
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from loader_server.transforms.conversion import Conversion
+from loader_server.transforms.nesting import Steps, count_draws, run
+from loader_server.transforms.scene import Scene
+from loader_server.transforms.step import Draws, Probability, Step
+
+
+class _Container(Step):
+    needs_image = False
+
+    transforms: Steps
+
+    @property
+    def watched(self) -> Sequence[str]:
+        return [path for step in self.transforms for path in step.watched]
+
+    def commutes(self, conversion: Conversion) -> bool:
+        return all(step.commutes(conversion) for step in self.transforms)
+
+
+class Compose(_Container):
+    @property
+    def draws(self) -> int:
+        return count_draws(self.transforms)
+
+    def __call__(self, scene: Scene, draws: Draws) -> None:
+        run(self.transforms, scene, draws)
+
+
+def spliced(steps: Iterable[Step]) -> Iterator[Step]:
+    """The steps, with those of each Compose in its place."""
+    for step in steps:
+        yield from spliced(step.transforms) if isinstance(step, Compose) else [step]
+
+
+class RandomApply(_Container):
+    p: Probability = 0.5
+
+    @property
+    def draws(self) -> int:
+        return 1 + count_draws(self.transforms)
+
+    def __call__(self, scene: Scene, draws: Draws) -> None:
+        if draws[0] < self.p:
+            run(self.transforms, scene, draws[1:])
+
+
+class RandomChoice(_Container):
+    p: tuple[Annotated[float, Field(ge=0)], ...] | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.p is not None and (len(self.p) != len(self.transforms) or not any(self.p)):
+            raise ValueError(
+                f"p should hold {len(self.transforms)} weights, one for each transform, not all 0."
+            )
+        return self
+
+    @property
+    def draws(self) -> int:
+        return 1 + max(step.draws for step in self.transforms)
+
+    def __call__(self, scene: Scene, draws: Draws) -> None:
+        ends = list(itertools.accumulate(self.p or [1.0] * len(self.transforms)))
+        chosen = bisect.bisect(ends, draws[0] * ends[-1], hi=len(ends) - 1)
+        run(self.transforms[chosen : chosen + 1], scene, draws[1:])
+
+
+class RandomOrder(_Container):
+    @property
+    def draws(self) -> int:
+        return len(self.transforms) + count_draws(self.transforms)
+
+    def __call__(self, scene: Scene, draws: Draws) -> None:
+        order = sorted(range(len(self.transforms)), key=draws.__getitem__)
+        run(tuple(self.transforms[number] for number in order), scene, draws[len(order) :])
