@@ -1,0 +1,1 @@
+"""Masks and boxes: how they are read, and how they follow an image's geometry."""

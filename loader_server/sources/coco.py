@@ -1,0 +1,67 @@
+"""Images with boxes, and perhaps a mask for each box, from a JSON file in COCO's format."""
+
+import importlib.util
+from collections.abc import Callable
+from typing import Any, Literal
+
+from loader_server.annotations.boxes import Boxes
+from loader_server.annotations.coco_file import CocoFile
+from loader_server.annotations.coco_index import CocoIndex
+from loader_server.config.fields import Location
+from loader_server.errors import ServerError
+from loader_server.pipeline.leaves import AsTensor, Each
+from loader_server.sources.aside import aside
+from loader_server.sources.base import Context, Source, SourceSpec
+from loader_server.sources.files import FileSource
+from loader_server.sources.storage import Storage, is_url
+from loader_server.transforms.annotations import Annotations
+
+
+class CocoSpec(SourceSpec):
+    images: Location
+    annotations: Location
+    masks: bool = False
+    crowds: Literal["drop", "keep"] = "drop"
+    labels: Literal["contiguous", "category_id"] = "contiguous"
+    storage_options: dict[str, Any] = {}
+
+    def open(self, context: Context) -> Source:
+        if self.masks and not importlib.util.find_spec("pycocotools"):
+            raise ServerError("`masks: true` needs pycocotools: pip install 'loader-server[coco]'.")
+        storage = Storage(self.storage_options)
+        # In a child, so that the memory which parsing takes goes back to the system.
+        source = CocoSource(self.images, aside(lambda: self._index(storage)), storage)
+        source.watched = [] if is_url(self.annotations) else [self.annotations]
+        if not source.spot_check():
+            raise ServerError(
+                f"the images of {self.annotations}, such as {source.name(0)}, are not there. Set `images` to "
+                "the folder that their file names start from."
+            )
+        return source
+
+    def _index(self, storage: Storage) -> CocoIndex:
+        try:
+            with storage.open(self.annotations) as opened:
+                file = CocoFile(self.annotations, opened.read(), self.masks)
+        except OSError as error:
+            raise ServerError(f"cannot read {self.annotations}: {error.strerror}.") from None
+        return CocoIndex(file, self.crowds == "keep", self.labels == "category_id")
+
+
+class CocoSource(FileSource):
+    def __init__(self, root: str, index: CocoIndex, storage: Storage) -> None:
+        super().__init__(root, index.names, storage)
+        self.classes, self.category_ids = index.classes, index.category_ids
+        self.fingerprint = index.fingerprint()
+        self._index = index
+
+    def fields(self) -> dict[str, Callable[[int], Any]]:
+        return {"paths": self.name, "image_ids": self._index.ids.item}
+
+    def annotations(self, index: int, height: int, width: int) -> Boxes:
+        return self._index.boxes(index, height, width)
+
+    def sample(self, index: int, image: object, annotations: Annotations | None) -> object:
+        assert isinstance(annotations, Boxes)
+        target = {key: AsTensor(values) for key, values in annotations.target().items()}
+        return Each(image), Each({**target, "image_id": self._index.ids.item(index)})
