@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import os
 import subprocess
 import sys
 import textwrap
@@ -135,3 +136,14 @@ def run_python(script, *arguments, folder, prefix=(), **options):
 def command_line(*arguments, **options):
     command = [sys.executable, "-m", "loader_server", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=150, **options)
+
+
+def torchrun(script, *arguments, **options):
+    """Run a script on two ranks that meet on loopback, and give what they printed."""
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    command = [sys.executable, *launcher, *meeting, script, *map(str, arguments)]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if psutil.MACOS else "lo"}
+    done = subprocess.run(command, capture_output=True, text=True, timeout=150, env=environment, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

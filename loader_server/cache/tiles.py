@@ -17,11 +17,13 @@ from loader_server.decode.jpeg_header import END, Header, read_header
 from loader_server.decode.orientation import read_orientation
 from loader_server.decode.photo import Pixels, Window, shrunk
 
-_FACTS = struct.Struct("<HHHHHHII")
-"""Height, width, orientation, a tile's height and width, padding, and the header's `size_at` and `scan_at`."""
+_FACTS = struct.Struct("<HHHHHxxII")
+"""Height, width, orientation, a tile's height and width, and the header's `size_at` and `scan_at`."""
 _TILE_MCUS = 4
 _ACROSS = 16
 """Wide photos get wider tiles, up to about this many a row."""
+MIN_WIDTH = 32
+"""Narrower images gain nothing, and libjpeg treats their chroma differently once they are padded."""
 _MAX_WIDTH = 65_500
 _FIRST_RESTART = 0xD0
 
@@ -29,7 +31,7 @@ _FIRST_RESTART = 0xD0
 def build(photo: Jpeg) -> bytes | None:
     """The record for a photo, or None if it must be served the ordinary way."""
     header = photo.header
-    if not libjpeg.AVAILABLE or header.components not in (1, 3):
+    if not libjpeg.AVAILABLE or header.components not in (1, 3) or header.width < MIN_WIDTH:
         return None
     original = photo.decode_with_pillow(1)  # Also shows that nothing in the file is fatal to libjpeg.
     interval = max(_TILE_MCUS * 8 // header.mcu_width, header.width // header.mcu_width // _ACROSS, 1)
@@ -46,7 +48,7 @@ def build(photo: Jpeg) -> bytes | None:
     offsets = np.append(0, escapes[scan[escapes + 1] != 0] + 2) + new.scan_at
     if len(offsets) != across * down + 1:
         return None
-    facts = (header.height, header.width, read_orientation(header.exif), header.mcu_height, tile_width, 0)
+    facts = (header.height, header.width, read_orientation(header.exif), header.mcu_height, tile_width)
     record = _FACTS.pack(*facts, new.size_at, new.scan_at) + offsets.astype("<u4").tobytes() + rewritten
     # A progressive file with scans missing is smoothed by the decoder, and its rewrite would not be.
     return record if np.array_equal(Tiled(record, apply_exif=False).whole(), original) else None
@@ -54,7 +56,7 @@ def build(photo: Jpeg) -> bytes | None:
 
 class Tiled(StoredJpeg):
     def __init__(self, record: bytes | memoryview, apply_exif: bool) -> None:
-        height, width, orientation, tile_height, tile_width, _, size_at, scan_at = _FACTS.unpack_from(record)
+        height, width, orientation, tile_height, tile_width, size_at, scan_at = _FACTS.unpack_from(record)
         super().__init__(height, width, orientation if apply_exif else 1)
         self._header = Header(height, width, 0, tile_height, tile_width, size_at, scan_at, True, None)
         down, across = shrunk(height, tile_height), shrunk(width, tile_width)
@@ -73,8 +75,8 @@ class Tiled(StoredJpeg):
         rows, columns = offsets.shape[0], offsets.shape[1] - 1
         true_height = min(rows * header.mcu_height, header.height - row * header.mcu_height)
         file, starts, stops = self._file, offsets[:, 0].tolist(), offsets[:, -1].tolist()
-        joined = bytearray(header.resized(file, true_height, columns * header.mcu_width))
-        joined = bytearray().join([joined, *map(file.__getitem__, map(slice, starts, stops))])
+        start = header.resized(file, true_height, columns * header.mcu_width)
+        joined = bytearray().join([start, *map(file.__getitem__, map(slice, starts, stops))])
         markers = (offsets[:, 1:] - offsets[:, :-1]).cumsum(dtype=np.intp) + (header.scan_at - 1)
         np.frombuffer(joined, np.uint8)[markers] = _FIRST_RESTART + (np.arange(len(markers)) & 7)
         joined[-2:] = END

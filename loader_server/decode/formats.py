@@ -1,11 +1,16 @@
 """Chooses the decoder for a file, by its first bytes."""
 
+from PIL import ExifTags
+
 from loader_server.decode.jpeg import Jpeg
 from loader_server.decode.jpeg_header import START, read_header
-from loader_server.decode.orientation import read_orientation, upright
+from loader_server.decode.orientation import TURNS, read_orientation, upright
 from loader_server.decode.photo import Decoded, Photo
 from loader_server.decode.whole import decoding, open_image, to_rgb
 from loader_server.errors import BadSample
+
+_UNDO = {6: 8, 8: 6}
+"""Every other orientation undoes itself."""
 
 
 def open_photo(data: bytes, apply_exif: bool, max_pixels: int) -> Photo:
@@ -16,7 +21,10 @@ def open_photo(data: bytes, apply_exif: bool, max_pixels: int) -> Photo:
     with decoding():
         image = open_image(data)
         check_size(image.height, image.width, max_pixels)
+        turned = image.getexif().get(ExifTags.Base.Orientation) if image.format == "TIFF" else None
         pixels = to_rgb(image)
+    if turned in TURNS:  # Pillow turns a TIFF as it loads it, wanted or not.
+        return Decoded(pixels if apply_exif else upright(pixels, _UNDO.get(turned, turned)))
     return Decoded(upright(pixels, read_orientation(image.info.get("exif")) if apply_exif else 1))
 
 

@@ -2,6 +2,8 @@
 
 from abc import abstractmethod
 
+import numpy as np
+import xxhash
 from PIL import Image
 
 from loader_server.decode import libjpeg
@@ -9,6 +11,7 @@ from loader_server.decode.jpeg_header import END, Header
 from loader_server.decode.orientation import TURNS, stored_window, upright
 from loader_server.decode.photo import Photo, Pixels, Window, cut, shrunk
 from loader_server.decode.whole import decoding, open_image, to_rgb
+from loader_server.shared_memory import shared_zeros
 
 SCALED_ABOVE_PIXELS = 4_000_000
 """Scaled decoding changes pixels a little, so it is kept to photos where it saves much."""
@@ -17,6 +20,19 @@ _MARGIN = 2
 """Chroma is smoothed over this many pixels."""
 _NARROWEST = 17
 """libjpeg does not smooth the chroma of a very narrow image."""
+
+_sound_headers = shared_zeros((1 << 21,), np.uint64).data
+"""Digests of headers that have passed `_check_header`, each in the slot that it hashes to."""
+
+
+def _check_header(header: bytes) -> None:
+    """Have Pillow decode one empty block, which finds whatever in the header would be fatal to libjpeg."""
+    digest = xxhash.xxh3_64_intdigest(header)
+    slot = digest % len(_sound_headers)
+    if _sound_headers[slot] != digest:
+        with decoding():
+            Image.frombytes("RGB", (1, 1), header + END, "jpeg", "RGB", "")
+        _sound_headers[slot] = digest
 
 
 def with_margin(start: int, length: int, limit: int) -> tuple[int, int]:
@@ -56,8 +72,7 @@ class Jpeg(StoredJpeg):
         header = self.header
         if not (header.single_scan and libjpeg.AVAILABLE):
             return cut(self.decode_with_pillow(shrink), window)
-        with decoding():  # Decoding one empty block finds whatever in the header would be fatal to libjpeg.
-            Image.frombytes("RGB", (1, 1), header.resized(self.data, 1, 1) + END, "jpeg", "RGB", "")
+        _check_header(header.resized(self.data, 1, 1))
         top, left, height, width = window
         first, end = with_margin(left, width, shrunk(header.width, shrink))
         pixels = libjpeg.decode(self.data, (top, first, height, end - first), shrink)

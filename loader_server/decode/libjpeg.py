@@ -32,6 +32,8 @@ _JPEG_WIDTH_AT = 80  # From version 7 on, this field and not `image_width` goes 
 
 _RGB = 2
 _MAX_ROWS = 65_536
+_ONE_ALLOCATION = 900_000_000
+"""Up to about this many bytes, libjpeg keeps the rows of an array end to end."""
 _Message = CFUNCTYPE(None, c_void_p)
 _RequestBlocks = CFUNCTYPE(c_void_p, c_void_p, c_int, c_int, c_uint, c_uint, c_uint)
 
@@ -48,7 +50,15 @@ class _Errors(ctypes.Structure):
 
 
 class _Memory(ctypes.Structure):
-    _fields_ = (("_unused", c_void_p * 5), ("request_virt_barray", c_void_p))
+    _fields_ = (
+        ("_unused", c_void_p * 5),
+        ("request_virt_barray", c_void_p),
+        ("_unused_too", c_void_p * 2),
+        (
+            "access_virt_barray",
+            CFUNCTYPE(POINTER(POINTER(ctypes.c_int16)), c_void_p, c_void_p, c_uint, c_uint, c_int),
+        ),
+    )
 
 
 class _Codec(ctypes.Structure):
@@ -81,6 +91,7 @@ if AVAILABLE:
     _errors.output_message = _silence
     _lib.jpeg_read_coefficients.restype = c_void_p
     _libc = ctypes.CDLL(None)
+    _errors.error_exit = ctypes.cast(_libc.abort, c_void_p)  # Unlike `exit`, this logs a traceback.
 
 
 @contextmanager
@@ -134,15 +145,17 @@ def add_restarts(data: bytes, interval: int, width: int) -> bytes | None:
     """
     with _reading(data) as (source, reader):
         memory = source.mem.contents
-        request = _RequestBlocks(memory.request_virt_barray)
+        request, planes = _RequestBlocks(memory.request_virt_barray), []
 
         def request_wider(codec: int, pool: int, zeroed: int, blocks: int, rows: int, at_once: int) -> Any:
-            return request(codec, pool, 1, blocks + 4 * interval, rows, at_once)  # An MCU is at most 4 wide.
+            blocks += 4 * interval  # An MCU is at most 4 blocks wide.
+            planes.append((request(codec, pool, 1, blocks, rows, rows), rows, blocks))
+            return planes[-1][0]
 
         wider = _RequestBlocks(request_wider)
         memory.request_virt_barray = ctypes.cast(wider, c_void_p)
         coefficients = c_void_p(_lib.jpeg_read_coefficients(reader))
-        if _errors.num_warnings:
+        if _errors.num_warnings or not all(_can_be_written(source, *plane) for plane in planes):
             return None
         target = _Codec(ctypes.pointer(_errors))
         writer, output, size = byref(target), c_void_p(), c_size_t()
@@ -161,3 +174,13 @@ def add_restarts(data: bytes, interval: int, width: int) -> bytes | None:
         finally:
             _lib.jpeg_destroy_compress(writer)
             _libc.free(output)
+
+
+def _can_be_written(codec: _Codec, plane: int, rows: int, blocks: int) -> bool:
+    """Damage can leave coefficients that decode without a warning, but that are fatal to the encoder."""
+    if rows * blocks * 128 > _ONE_ALLOCATION:
+        return False
+    first_row = codec.mem.contents.access_virt_barray(byref(codec), plane, 0, rows, 1)[0]
+    values = np.ctypeslib.as_array(first_row, (rows * blocks, 64))
+    above_floor = values.min() > -1024 or (values[:, 0].min() == -1024 and values[:, 1:].min() > -1024)
+    return bool(values.max() < 1024 and above_floor)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageFile, UnidentifiedImageError
 
 from loader_server.decode.photo import Pixels
 from loader_server.errors import BadSample
@@ -19,6 +19,8 @@ Image.MAX_IMAGE_PIXELS = None  # A dataset's `max_pixels` takes its place.
 @contextmanager
 def decoding() -> Iterator[None]:
     """Whatever Pillow raises for bytes that are already in memory means that they are damaged."""
+    # The user's code often turns this on, for itself. Here it would mean grey filler.
+    lenient, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
     try:
         yield
     except (BadSample, MemoryError):
@@ -27,6 +29,8 @@ def decoding() -> Iterator[None]:
         raise BadSample(f"is damaged, or not an image ({', '.join(FORMATS)})") from None
     except Exception as error:
         raise BadSample(f"cannot be decoded ({error})") from None
+    finally:
+        ImageFile.LOAD_TRUNCATED_IMAGES = lenient
 
 
 def open_image(data: bytes) -> Image.Image:

@@ -44,7 +44,7 @@ class ImageMaker(Maker):
                     return Stacked(images, self.chain.finish, labels)
         self.reader.read_ahead(unread.tolist())
         pairs = zip(keys.indices.tolist(), draws.tolist(), strict=True)
-        return [self.attempt(self._one, index, row, shelf, keys.visit) for index, row in pairs]
+        return (self.attempt(self._one, index, row, shelf, keys.visit) for index, row in pairs)
 
     def holds(self, keys: Keys) -> bool:
         return self.shelf is not None and bool(self.shelf.holds(keys.indices).all())

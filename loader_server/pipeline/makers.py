@@ -1,7 +1,7 @@
 """What turns keys into samples, for everything but images that the server decodes itself."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from loader_server.pipeline.leaves import Stacked
 from loader_server.pool.orders import Failure
 from loader_server.sources.base import SampleSource
 
-Made = list[Flat | Failure] | Stacked
+Made = Iterable[Flat | Failure] | Stacked
 
 
 class Maker(ABC):

@@ -1,19 +1,22 @@
 """Writes a chunk's samples, column by column, straight into the memory that the front sends from."""
 
-import math
+from collections.abc import Iterable, Iterator
 from itertools import groupby
-from typing import Any
+from typing import Any, cast
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from loader_server.decode.photo import Pixels
-from loader_server.pipeline.flatten import Flat, flatten, packed_layout
+from loader_server.pipeline.flatten import Flat, Outline, flatten, packed_layout
 from loader_server.pipeline.leaves import Finished, Stacked
 from loader_server.pool.orders import Failure, PackedRun
 
+Array = NDArray[Any] | Finished
+
 _ALIGNMENT = 64
+"""A slab is a whole number of these."""
 
 
 class Packer:
@@ -25,59 +28,76 @@ class Packer:
         """Bytes that a slab for all of it would have needed."""
         self._slab = slab
 
-    def pack(self, samples: list[Flat | Failure] | Stacked) -> None:
+    def pack(self, samples: Iterable[Flat | Failure] | Stacked) -> None:
         if isinstance(samples, Stacked):
             self._pack_stacked(samples)
             return
-        for _, group in groupby(samples, lambda s: s.outline if isinstance(s, Flat) else object()):
-            alike = list(group)
-            if isinstance(alike[0], Failure):
-                self.runs.append(alike[0])
+        for outline, group in groupby(samples, lambda s: s.outline if isinstance(s, Flat) else None):
+            if outline is None:
+                self.runs += cast(Iterator[Failure], group)
             else:
-                self._pack_alike([sample for sample in alike if isinstance(sample, Flat)])
+                self._pack_alike(outline, cast(Iterator[Flat], group))
 
-    def _pack_alike(self, samples: list[Flat]) -> None:
-        values = [list(column) for column in zip(*(sample.values for sample in samples), strict=True)]
-        run = PackedRun(len(samples), packed_layout(samples[0].outline), [], values)
-        for column in zip(*(sample.arrays for sample in samples), strict=True):
-            first = column[0]
-            if isinstance(first, Finished):
-                height, width, channels = first.pixels.shape
-                out = self._allocate(run, (channels, height, width), first.pixels.dtype)
-                for planes, image in zip(out, column, strict=True):
-                    _split(image.pixels, planes)
-            else:
-                out = self._allocate(run, first.shape, first.dtype)
-                for row, array in enumerate(column):
-                    out[row] = array
-        self.runs.append(run)
+    def _pack_alike(self, outline: Outline, samples: Iterator[Flat]) -> None:
+        """The first column, mostly the image, is written as each sample is made, while it is in the cache."""
+        others: list[list[Array]] = []
+        values = []
+        has_arrays = False
+
+        def first_column() -> Iterator[Array]:
+            nonlocal has_arrays
+            for sample in samples:
+                has_arrays = bool(sample.arrays)
+                others.append(sample.arrays[1:])
+                values.append(sample.values)
+                yield from sample.arrays[:1]
+
+        arrays = [self._write_column(first_column())]
+        for column in zip(*others, strict=True):
+            if isinstance(column[0], np.ndarray) and not column[0].ndim:  # Numbers are quicker all at once.
+                column = (np.array(column),)
+            arrays.append(self._write_column(column))
+        columns = [list(column) for column in zip(*values, strict=True)]
+        self.runs.append(
+            PackedRun(len(values), packed_layout(outline), arrays if has_arrays else [], columns)
+        )
 
     def _pack_stacked(self, stacked: Stacked) -> None:
         count, height, width, channels = stacked.images.shape
         image, labels = Finished(stacked.images[0], stacked.finish), stacked.labels
         outline = flatten(image if labels is None else (image, labels[0])).outline
-        run = PackedRun(count, packed_layout(outline), [], [])
         planes = np.empty((channels, count * height, width), np.uint8)
         _split(stacked.images.reshape(-1, width, channels), planes)
-        out = self._allocate(run, (channels, height, width), planes.dtype)
-        out[...] = planes.reshape(channels, count, height, width).swapaxes(0, 1)
-        if labels is not None:
-            self._allocate(run, labels.shape[1:], labels.dtype)[...] = labels
-        self.runs.append(run)
+        columns = [planes.reshape(channels, count, height, width).swapaxes(0, 1), labels]
+        arrays = [self._write_column([column]) for column in columns if column is not None]
+        self.runs.append(PackedRun(count, packed_layout(outline), arrays, []))
 
-    def _allocate(self, run: PackedRun, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-        shape = (run.samples, *shape)
-        size = math.prod(shape) * dtype.itemsize
-        padded = size + -size % _ALIGNMENT
-        self.size += padded
-        memory: memoryview | bytearray
-        if self.used + padded <= len(self._slab):
-            run.arrays.append(slice(self.used, self.used + size))
-            memory = self._slab[self.used : self.used + size]
-            self.used += padded
-        else:
-            run.arrays.append(memory := bytearray(size))
-        return np.ndarray(shape, dtype, memory)
+    def _write_column(self, arrays: Iterable[Array]) -> slice | bytearray:
+        """Write arrays end to end, in the slab if they fit."""
+        start = stop = self.used
+        overflow = None
+        for array in arrays:
+            source = array.pixels if isinstance(array, Finished) else array
+            shape = (source.shape[2], *source.shape[:2]) if isinstance(array, Finished) else source.shape
+            if overflow is None and stop + source.nbytes > len(self._slab):
+                overflow = bytearray(self._slab[start:stop])
+            if overflow is None:
+                out = np.ndarray(shape, source.dtype, self._slab, stop)
+            else:
+                out = np.empty(shape, source.dtype)
+            if isinstance(array, Finished):
+                _split(source, out)
+            else:
+                out[...] = source
+            if overflow is not None:
+                overflow += out.tobytes()
+            stop += source.nbytes
+        padding = -stop % _ALIGNMENT
+        self.size += stop + padding - start
+        if overflow is not None:
+            return overflow
+        self.used = stop + padding
+        return slice(start, stop)
 
 
 def _split(pixels: Pixels, planes: Pixels) -> None:

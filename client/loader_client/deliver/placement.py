@@ -17,6 +17,8 @@ from loader_protocol.samples import Dtype, Finish
 Later = Callable[[], Any]
 """The part of the work that must run on the trainer's thread."""
 
+_OWN_FRAME_BYTES = 1 << 16
+
 
 def numpy_dtype(dtype: Dtype) -> np.dtype[Any]:
     return np.dtype("int16" if dtype == "bfloat16" else dtype)
@@ -78,6 +80,8 @@ class Placement:
         return value
 
     def _join(self, parts: list[NDArray[Any]], dtype: Dtype, finish: Finish | None) -> torch.Tensor:
+        if len(parts) == 1 and not finish and dtype != "bfloat16" and self._can_adopt(parts[0], dtype):
+            return torch.from_numpy(parts[0])
         wanted = finish.dtype if finish else dtype
         # Halves are computed in float32, so that they are rounded once.
         working: Dtype = "float32" if finish and wanted in ("float16", "bfloat16") else wanted
@@ -92,6 +96,15 @@ class Placement:
         if working == wanted:
             return tensor
         return self._empty(tuple(tensor.shape), wanted)[0].copy_(tensor)
+
+    def _can_adopt(self, part: NDArray[Any], dtype: Dtype) -> bool:
+        """Whether a received frame can be the tensor's memory. A small one shares its memory with others."""
+        frame = part
+        while isinstance(frame.base, np.ndarray):
+            frame = frame.base
+        whole = isinstance(frame.base, memoryview) and len(frame.base.obj) == part.nbytes >= _OWN_FRAME_BYTES  # type: ignore[arg-type]
+        plain = not self._gpu and not self._channels_last and part.dtype == dtype
+        return whole and plain and part.flags.writeable and part.flags.aligned
 
     @staticmethod
     def _convert(part: NDArray[Any], out: NDArray[Any], finish: Finish) -> None:
