@@ -86,16 +86,19 @@ class Receiver:
         if self._pid != os.getpid():
             return
         self._ended = self._ended or LoaderError("The dataset was closed.")
-        self._post(lambda: None)
+        self._ring()
         if threading.current_thread() is not self._thread:  # The collector can run on any thread.
             self._thread.join(2)
         self._bell.close()
 
     def _post(self, command: Callable[[], None]) -> None:
-        if self._pid == os.getpid():
+        if self.usable:
             self._commands.append(command)
-            with contextlib.suppress(OSError):  # Full, so the thread will wake anyway; or it has ended.
-                self._bell.send(b"\0", getattr(socket, "MSG_NOSIGNAL", 0))
+            self._ring()
+
+    def _ring(self) -> None:
+        with contextlib.suppress(OSError):  # Full, so the thread will wake anyway; or it has ended.
+            self._bell.send(b"\0", getattr(socket, "MSG_NOSIGNAL", 0))
 
     def _wait(self, event: threading.Event) -> None:
         # Time is counted in ticks, so that a process that was suspended does not wake up to a time-out.
@@ -127,6 +130,7 @@ class Receiver:
         except Exception as error:
             self._ended = error
         finally:
+            self._commands.clear()  # They refer to this object, so only the collector would free their batches.
             self._fleet.close()
             self._context.term()
             self._ear.close()
