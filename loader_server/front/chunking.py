@@ -4,18 +4,19 @@ import math
 
 from loader_server.front.work import Job
 
-_CHUNK_SECONDS = 0.02
+_CHUNK_SECONDS = 0.1
 """Long enough that the front's cost for a chunk is small, and short enough to keep trainers' turns fair."""
-_CHUNK_BYTES = 6 << 20
+_CHUNK_BYTES = 16 << 20
 _CHUNK_SAMPLES = 4096
 
 
-def next_keys(job: Job, idle_loaders: int) -> list[int]:
+def next_keys(job: Job, loaders: int, idle_loaders: int) -> list[int]:
     """The job's next keys that nobody is making. Its first unplanned key must be one."""
     group, remaining = job.group, len(job.keys) - job.planned
     most = 1
     if (cost := group.cost).seconds:
-        affordable = max(group.min_chunk, int(_CHUNK_SECONDS / cost.seconds))
+        spread = math.ceil(len(job.keys) * job.client.depth / (2 * loaders))  # Two chunks for each loader.
+        affordable = max(group.min_chunk, min(spread, int(_CHUNK_SECONDS / cost.seconds)))
         most = max(1, min(affordable, _CHUNK_BYTES // max(1, cost.size), _CHUNK_SAMPLES))
     pieces = max(math.ceil(remaining / most), idle_loaders)
     keys = job.keys[job.planned : job.planned + math.ceil(remaining / pieces)]

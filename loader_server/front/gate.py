@@ -17,6 +17,7 @@ from loader_protocol.messages import MAX_PENDING, MAX_REQUEST_BYTES, Message
 from loader_server.errors import ServerError
 
 _READS_PER_TURN = 256
+_LOCAL_SEND_BUFFER = 4 << 20
 _ZAP = "inproc://zeromq.zap.01"
 
 
@@ -29,6 +30,7 @@ class Gate:
     def __init__(self, local: Path, address: str | None, key: Key | None, io_threads: int) -> None:
         self.addresses = [f"{LOCAL}{local}"]
         self._key = key
+        self._latest = zmq.Frame()
         with contextlib.ExitStack() as opened:
             # Binding deletes whatever is at the path, even a live server's socket, so the lock comes first.
             _lock(opened.enter_context(local.with_suffix(".lock").open("a+")))
@@ -53,12 +55,26 @@ class Gate:
         for _ in range(_READS_PER_TURN):
             if not int(source.get(zmq.EVENTS)) & zmq.POLLIN:
                 return
-            frames = source.recv_multipart()
+            received = source.recv_multipart(copy=False)
+            self._latest, frames = received[-1], [frame.bytes for frame in received]
             if source is self._authenticator:
                 known = self._key is not None and frames[5] == b"CURVE" and self._key.admits(frames[6])
                 source.send_multipart([*frames[:2], b"200" if known else b"400", b"", b"", b""])
             else:
                 yield Peer(source, frames[0]), frames[1:]
+
+    def widen(self, peer: Peer) -> None:
+        """Enlarge the send buffer of the peer whose message was received last.
+
+        libzmq ignores SNDBUF on a local socket, where the default costs some 50 context switches a batch.
+        """
+        if peer.socket is self._routers[0]:
+            with contextlib.suppress(OSError, zmq.ZMQError):
+                connection = socket.socket(fileno=int(self._latest.get(zmq.SRCFD)))
+                try:
+                    connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LOCAL_SEND_BUFFER)
+                finally:
+                    connection.detach()
 
     def send(self, peer: Peer, message: Message) -> list[zmq.MessageTracker] | None:
         """Trackers for the frames that were not copied, or None if the peer is gone or has stopped reading."""

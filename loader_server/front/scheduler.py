@@ -27,10 +27,11 @@ class Reply(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, window: Window, max_batch_bytes: int) -> None:
+    def __init__(self, window: Window, loaders: int, max_batch_bytes: int) -> None:
         self.replies: list[Reply] = []
         """For the caller to send, and to pass to `sent` once each has left the process."""
         self._window = window
+        self._loaders = loaders
         self._max_batch_bytes = max_batch_bytes
         self._groups: dict[tuple[str, int], Group] = {}
         self._costs: dict[tuple[str, str], Cost] = {}
@@ -41,6 +42,7 @@ class Scheduler:
         job = Job(client, request.id, self._group(client, offer, request), request.epoch, keys, request.guess)
         client.jobs[job.id] = job
         client.unplanned.append(job)
+        client.depth = max(client.depth, len(client.jobs))
         client.spent = max(client.spent, self._clock)  # Time spent idle earns no head start.
         self._asking[client] = None
         self._move_cursor(client)
@@ -62,7 +64,7 @@ class Scheduler:
         if not wanting or not free_loaders:
             return None
         job = min(wanting, key=lambda job: (job.guess, job.client.spent))
-        return self._cut(job, next_keys(job, free_loaders if idle else 1))
+        return self._cut(job, next_keys(job, self._loaders, free_loaders if idle else 1))
 
     def finish(self, chunk: Chunk, runs: list[Run], errors: dict[int, str], size: int) -> None:
         underpaid = size - chunk.size

@@ -69,7 +69,7 @@ class Front:
         pool = self._workshop.pool
         before = next_beat = time.monotonic()
         notice = _FIRST_NOTICE_SECONDS
-        while not stopped():
+        while True:
             now = time.monotonic()
             pool.tick(now - before)
             before = now
@@ -83,7 +83,10 @@ class Front:
                 next_beat = now + BEAT_SECONDS
                 self._beat()
                 self._workshop.tidy(idle=not self._clients)
-            self._listen()
+            sources = self._poll()
+            if stopped():  # SLURM and systemd signal the loaders too, and those deaths are no news.
+                return
+            self._read(sources)
             self._collect_sent()
             self._workshop.hand_out()
             self._send_replies()
@@ -123,13 +126,17 @@ class Front:
         for peer in list(self._clients):
             self._send(peer, Beat())
 
-    def _listen(self) -> None:
+    def _poll(self) -> list[Any]:
         pool = self._workshop.pool
         watched: list[tuple[Any, int]] = [(each, zmq.POLLIN) for each in self._gate.sockets]
         watched += [
             (d, zmq.POLLIN | zmq.POLLOUT if c.backlog else zmq.POLLIN) for d, c in pool.channels.items()
         ]
-        for source, _ in zmq.zmq_poll(watched, _SENDING_MS if self._leaving else _IDLE_MS):
+        return [source for source, _ in zmq.zmq_poll(watched, _SENDING_MS if self._leaving else _IDLE_MS)]
+
+    def _read(self, sources: list[Any]) -> None:
+        pool = self._workshop.pool
+        for source in sources:
             if isinstance(source, int):
                 pool.channels[source].flush()
                 pool.read(source)
@@ -181,6 +188,7 @@ class Front:
         name = offer.info.name
         client = self._clients[peer] = Client(trainer, name, settings.client_allowance // self._lanes)
         self._peers[client] = peer
+        self._gate.widen(peer)
         workshop.visit += 1
         variables = self._config.variables.get(name, {})
         return Welcome(offer.info, workshop.pool.size, self._lanes, variables=variables)

@@ -116,6 +116,8 @@ class Client:
     group: Group | None = None
     jobs: dict[int, Job] = field(default_factory=dict)
     unplanned: list[Job] = field(default_factory=list)
+    depth: int = 0
+    """The most requests that it has had open at once."""
     unsent: int = 0
     """Replies that have not yet left the process."""
     held: int = 0

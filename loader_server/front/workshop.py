@@ -44,7 +44,7 @@ class Workshop:
         )
         self._shared = SharedFile.create("samples", total + self.window.limit)
         self._arena = Arena(len(self._shared.view))
-        self.scheduler = Scheduler(self.window, int(_BATCH_SHARE * total))
+        self.scheduler = Scheduler(self.window, loaders, int(_BATCH_SHARE * total))
         self.pool: Pool[Chunk] = Pool(config, loaders, self._shared.descriptor, self)
         self.tidy(idle=True)
 
