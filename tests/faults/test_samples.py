@@ -1,0 +1,96 @@
+"""Samples that raise, crash, hang, or cannot be read for a while."""
+
+import pytest
+
+import loader_server
+from loader_client import RemoteDataset, SampleError
+from tests.front.peers import await_no_trainers
+from tests.kit import wait_until
+
+EVERYTHING = list(range(50))
+
+
+@pytest.fixture(scope="module")
+def moody(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("orders")
+    source = {"type": "python", "factory": "tests.faults.moody:Moody", "kwargs": {"folder": str(folder)}}
+    datasets = {
+        "raise": {"source": source},
+        "replace": {"source": source, "on_error": "replace", "max_bad": 0.06},
+    }
+    with loader_server.start({"workers": 2, "sample_timeout": 1, "datasets": datasets}) as running:
+        running.folder = folder
+        yield running
+
+
+@pytest.fixture
+def order(moody):
+    await_no_trainers(moody)
+    yield lambda index, faults: (moody.folder / str(index)).write_text(faults)
+    for path in moody.folder.iterdir():
+        path.unlink()
+
+
+def read(server, name, indices=EVERYTHING, batch_size=10):
+    """With a sampler nothing of the next epoch is prefetched, so each order is carried out in this one."""
+    with RemoteDataset(server.address, name, batch_size=batch_size, sampler=indices, timeout=60) as data:
+        data.set_epoch(0)
+        return [index for batch in data for index in batch.tolist()], data.stats()["replaced"]
+
+
+@pytest.mark.parametrize("faults", ["crash crash crash", "hang", "linger", "eio eio"])
+def test_a_passing_fault_costs_only_time(moody, order, faults):
+    order(17, faults)
+    assert read(moody, "replace") == (EVERYTHING, 0)
+    assert (moody.folder / "17").read_text() == ""
+    wait_until(lambda: len(moody.status()["loaders"]) == 2)
+
+
+@pytest.mark.parametrize(
+    ("fault", "problem"),
+    [
+        ("crash", "crashed its loader 4 times"),
+        ("hang", "hung its loader 4 times for 1 s. If it is only slow, raise sample_timeout"),
+        ("eio", "could not be read for .*Input/output error"),
+    ],
+)
+def test_a_lasting_fault_is_named_and_never_replaced(moody, order, fault, problem):
+    order(17, f"{fault} always")
+    with pytest.raises(SampleError, match=f"^replace: sample 17 .*{problem}"):
+        read(moody, "replace")
+    assert read(moody, "replace", EVERYTHING[18:]) == (EVERYTHING[18:], 0)
+
+
+@pytest.mark.parametrize(
+    ("fault", "problem"), [("raise", r"moody\.py.*this sample is cursed"), ("exit", "SystemExit")]
+)
+def test_an_exception_arrives_with_its_traceback_and_costs_no_loader(moody, order, fault, problem):
+    restarts = moody.status()["restarts"]
+    order(3, f"{fault} always")
+    with pytest.raises(SampleError, match=f"(?s)^raise: sample 3 raised.*{problem}.*on_error: replace"):
+        read(moody, "raise")
+    assert moody.status()["restarts"] == restarts
+
+
+def test_bad_samples_are_replaced_alike_for_everyone_and_counted(moody, order, caplog):
+    for index in (4, 5, 30):
+        order(index, "raise always")
+    seen, replaced = read(moody, "replace", EVERYTHING[:40] * 2)
+    assert replaced == 6 and set(seen) == set(EVERYTHING[:40]) - {4, 5, 30}
+    assert [place % 40 for place, index in enumerate(seen) if index != place % 40] == [4, 5, 30] * 2
+    assert caplog.text.count("Another sample takes its place") == 3
+    assert await_no_trainers(moody)["datasets"][1]["bad"] == 3
+    assert read(moody, "replace", EVERYTHING[:40] * 2, batch_size=7) == (seen, 6)
+    order(31, "raise always")
+    with pytest.raises(SampleError, match=r"4 bad samples of 50, more than max_bad \(0\.06\)"):
+        read(moody, "replace")
+    for index in (4, 5, 30, 31):
+        order(index, "")
+    assert read(moody, "replace") == (EVERYTHING, 0)
+    assert moody.status()["datasets"][1]["bad"] == 0
+
+
+def test_a_subset_with_no_good_sample_fails(moody, order):
+    order(4, "raise always")
+    with pytest.raises(SampleError, match="No good sample was found"):
+        read(moody, "replace", [4])
