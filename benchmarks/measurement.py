@@ -36,8 +36,8 @@ class Measurement:
 
     @property
     def untimed_epochs(self) -> int:
-        """Epochs that only fill the memory cache."""
-        return int(self.cache == "default" and not self.epochs)
+        """Epochs that only fill our memory cache, or map FFCV's raw file."""
+        return int((self.cache == "default" or self.loader == "ffcv-raw") and not self.epochs)
 
     @property
     def name(self) -> str:

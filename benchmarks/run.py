@@ -17,6 +17,7 @@ from benchmarks.measurement import Job, Measurement
 from benchmarks.trainer import Board, Log, train
 
 FORK = multiprocessing.get_context("fork")
+STEADY_BYTES = 20 << 20
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,9 @@ def measure(job: Job) -> dict[str, Any]:
         for pipe in pipes:
             pipe.send(server.address if server else "")
 
+        if server and not measurement.epochs:
+            _await_steady_window(server, board)
+        board.warm = True
         if not measurement.epochs:
             start, end = read(pipes[0].recv()), read(pipes[0].recv())
             board.over = True
@@ -77,6 +81,17 @@ def unfair(measurement: Measurement, shared: int, cache: dict[str, int]) -> str 
     if measurement.cache == "tiles" and not cache["tile_hits"]:
         return "the tile store served nothing"
     return None
+
+
+def _await_steady_window(server: Any, board: Board) -> None:
+    """The window takes fresh pages while it grows, which it does once in a run's first seconds."""
+    deadline = time.monotonic() + 30
+    while board.lead_steps < 2 and time.monotonic() < deadline:
+        time.sleep(0.05)
+    before = -STEADY_BYTES
+    while (used := server.status()["window_used"]) >= before + STEADY_BYTES:
+        before = used
+        time.sleep(0.5)
 
 
 def _fork(job: Job, number: int, board: Board) -> tuple[int | None, Connection]:

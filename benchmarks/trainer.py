@@ -26,7 +26,7 @@ SLOWDOWN = 10
 class Board(ctypes.Structure):
     """Shared by a run's processes. It has no lock, which a stopped trainer might hold."""
 
-    _fields_ = (("lead_steps", ctypes.c_int64), ("over", ctypes.c_bool))
+    _fields_ = (("lead_steps", ctypes.c_int64), ("warm", ctypes.c_bool), ("over", ctypes.c_bool))
 
 
 @dataclass
@@ -51,7 +51,7 @@ def train(job: Job, number: int, board: Board, pipe: Connection) -> None:
     time.sleep(number * measurement.apart)
 
     log = Log(asked=time.monotonic())
-    marks = _marks(job, log, pipe) if number == 0 and not measurement.epochs else iter(())
+    marks = _marks(job, log, board, pipe) if number == 0 and not measurement.epochs else iter(())
     for epoch, batches in enumerate(loader.epochs(job, number * measurement.own_seeds, address)):
         counts = epoch >= measurement.untimed_epochs
         began = time.monotonic()
@@ -79,14 +79,14 @@ def train(job: Job, number: int, board: Board, pipe: Connection) -> None:
             signal.pause()  # stay to be measured; the run's end kills this process
 
 
-def _marks(job: Job, log: Log, pipe: Connection) -> Iterator[None]:
+def _marks(job: Job, log: Log, board: Board, pipe: Connection) -> Iterator[None]:
     """Advanced once a batch, it sends the times at which the warm-up and the run end.
 
     Workers deliver in bursts of a batch each, so both stretches are whole bursts.
     """
     for seconds in (WARM_UP * job.seconds, job.seconds):
         deadline = log.arrivals[-1][0] + seconds
-        while log.arrivals[-1][0] < deadline:
+        while log.arrivals[-1][0] < deadline or not board.warm:
             yield from [None] * job.cores
         pipe.send(log.arrivals[-1][0])
 

@@ -130,11 +130,17 @@ class ShelvingPhoto(Photo):
         self._photo, self._memory, self._keep = photo, memory, keep
 
     def read(self, window: Window, shrink: int = 1) -> Pixels:
-        if not self._memory.has_room(3 * shrunk(self.height, shrink) * shrunk(self.width, shrink)):
+        if not self._fits(shrink):
             return self._photo.read(window, shrink)
         pixels = self._photo.whole(shrink)
         self._keep(shrink, pixels)
         return cut(pixels, window)
+
+    def read_padded(self, window: Window, shrink: int) -> Pixels:
+        return self.read(window, shrink) if self._fits(shrink) else self._photo.read_padded(window, shrink)
+
+    def _fits(self, shrink: int) -> bool:
+        return self._memory.has_room(3 * shrunk(self.height, shrink) * shrunk(self.width, shrink))
 
 
 def _digest(stamp: bytes) -> int:

@@ -64,7 +64,7 @@ class Tiled(StoredJpeg):
         self._offsets = np.ndarray((down, across + 1), "<u4", record, _FACTS.size, (4 * across, 4))
         self._file = memoryview(record)[_FACTS.size + 4 * (down * across + 1) :]
 
-    def _read_stored(self, window: Window, shrink: int) -> Pixels:
+    def _read_stored(self, window: Window, shrink: int, channels: int) -> Pixels:
         header = self._header
         top, left, height, width = window
         tile_height, tile_width = header.mcu_height // shrink, header.mcu_width // shrink
@@ -81,4 +81,4 @@ class Tiled(StoredJpeg):
         np.frombuffer(joined, np.uint8)[markers] = _FIRST_RESTART + (np.arange(len(markers)) & 7)
         joined[-2:] = END
         inside = (top - row * tile_height, x0 - column * tile_width, height, x1 - x0)
-        return libjpeg.decode(bytes(joined), inside, shrink)[:, left - x0 : left - x0 + width]
+        return libjpeg.decode(bytes(joined), inside, shrink, channels)[:, left - x0 : left - x0 + width]

@@ -50,16 +50,17 @@ class StoredJpeg(Photo):
         self.orientation = orientation
         self.scalable = height * width > SCALED_ABOVE_PIXELS
 
-    def read(self, window: Window, shrink: int = 1) -> Pixels:
-        if self.orientation == 1:
-            return self._read_stored(window, shrink)
-        size = shrunk(self.height, shrink), shrunk(self.width, shrink)
-        return upright(
-            self._read_stored(stored_window(window, *size, self.orientation), shrink), self.orientation
-        )
+    def read(self, window: Window, shrink: int = 1, channels: int = 3) -> Pixels:
+        if self.orientation != 1:
+            size = shrunk(self.height, shrink), shrunk(self.width, shrink)
+            window = stored_window(window, *size, self.orientation)
+        return upright(self._read_stored(window, shrink, channels), self.orientation)
+
+    def read_padded(self, window: Window, shrink: int) -> Pixels:
+        return self.read(window, shrink, 4)
 
     @abstractmethod
-    def _read_stored(self, window: Window, shrink: int) -> Pixels: ...
+    def _read_stored(self, window: Window, shrink: int, channels: int) -> Pixels: ...
 
 
 class Jpeg(StoredJpeg):
@@ -68,14 +69,14 @@ class Jpeg(StoredJpeg):
         self.data = data
         self.header = header
 
-    def _read_stored(self, window: Window, shrink: int) -> Pixels:
+    def _read_stored(self, window: Window, shrink: int, channels: int) -> Pixels:
         header = self.header
         if not (header.single_scan and libjpeg.AVAILABLE):
             return cut(self.decode_with_pillow(shrink), window)
         _check_header(header.resized(self.data, 1, 1))
         top, left, height, width = window
         first, end = with_margin(left, width, shrunk(header.width, shrink))
-        pixels = libjpeg.decode(self.data, (top, first, height, end - first), shrink)
+        pixels = libjpeg.decode(self.data, (top, first, height, end - first), shrink, channels)
         return pixels[:, left - first : left - first + width]
 
     def decode_with_pillow(self, shrink: int) -> Pixels:

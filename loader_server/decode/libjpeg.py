@@ -30,7 +30,9 @@ _VERSION, _DECOMPRESS_BYTES, _COMPRESS_BYTES, _RESTART_AT = _ABI or (0, 0, 0, 0)
 _OPTIMIZE_AT = {62: 264, 80: 296}.get(_VERSION, 0)
 _JPEG_WIDTH_AT = 80  # From version 7 on, this field and not `image_width` goes into the frame header.
 
-_RGB = 2
+_COLOUR_SPACES = {3: 2, 4: 7}
+"""RGB and RGBX, by their number of channels."""
+_ONE = c_int.from_param(1)
 _MAX_ROWS = 65_536
 _ONE_ALLOCATION = 900_000_000
 """Up to about this many bytes, libjpeg keeps the rows of an array end to end."""
@@ -90,6 +92,7 @@ if AVAILABLE:
     _lib.jpeg_std_error(byref(_errors))
     _errors.output_message = _silence
     _lib.jpeg_read_coefficients.restype = c_void_p
+    _lib.jpeg_read_scanlines.restype = None
     _libc = ctypes.CDLL(None)
     _errors.error_exit = ctypes.cast(_libc.abort, c_void_p)  # Unlike `exit`, this logs a traceback.
 
@@ -108,26 +111,26 @@ def _reading(data: bytes) -> Iterator[tuple[_Codec, Any]]:
         _lib.jpeg_destroy_decompress(handle)
 
 
-def decode(data: bytes, window: Window, shrink: int) -> Pixels:
+def decode(data: bytes, window: Window, shrink: int, channels: int) -> Pixels:
     """A window of a single-scan JPEG as RGB. Rows above it are only parsed, and rows below it not read.
 
     Chroma is smoothed as if the window's sides were the image's, so ask for a margin.
     """
     top, left, height, width = window
     with _reading(data) as (codec, handle):
-        codec.out_color_space, codec.scale_num, codec.scale_denom = _RGB, 1, shrink
+        codec.out_color_space, codec.scale_num, codec.scale_denom = _COLOUR_SPACES[channels], 1, shrink
         _lib.jpeg_start_decompress(handle)
         first, columns = c_uint(left), c_uint(width)
         _lib.jpeg_crop_scanline(handle, byref(first), byref(columns))  # Moves `first` left to a block.
         if top:
             _lib.jpeg_skip_scanlines(handle, top)
-        pixels = np.empty((height, columns.value, 3), np.uint8)
-        np.multiply(_row_numbers[:height], 3 * columns.value, out=_row_addresses[:height])
+        pixels = np.empty((height, columns.value, channels), np.uint8)
+        np.multiply(_row_numbers[:height], channels * columns.value, out=_row_addresses[:height])
         _row_addresses[:height] += pixels.ctypes.data
         for row in range(len(_row_pointers), height):
             _row_pointers.append(c_void_p.from_param(_row_addresses.ctypes.data + 8 * row))
         # libjpeg gives a row a call. `map` makes the calls without a Python loop.
-        deque(map(_lib.jpeg_read_scanlines, repeat(handle, height), _row_pointers, repeat(1)), 0)
+        deque(map(_lib.jpeg_read_scanlines, repeat(handle, height), _row_pointers, repeat(_ONE)), 0)
     return pixels[:, left - first.value :]
 
 

@@ -55,11 +55,11 @@ class Picture(NamedTuple):
                 s for s in SHRINKS if s == 1 or (rows >= 2 * s * height and columns >= 2 * s * width)
             )
         if shrink == 1 and part[2:] == (height, width):
-            return resample(photo.read(self.window), height, width, kind)
+            return resample(photo.read_padded(self.window, 1), height, width, kind)
         turn = TURNS[photo.orientation]
         y = _Axis(top, rows, photo.height, turn.flip_rows, shrink).plan(height, part[0], part[2], kind)
         x = _Axis(left, columns, photo.width, turn.flip_columns, shrink).plan(width, part[1], part[3], kind)
-        source = photo.read((y[0], x[0], y[1], x[1]), shrink)
+        source = photo.read_padded((y[0], x[0], y[1], x[1]), shrink)
         return resample(source, part[2], part[3], kind, (y[2], x[2], y[3], x[3]))
 
 

@@ -26,20 +26,27 @@ _SIMD_FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "l
 
 
 def resample(pixels: Pixels, height: int, width: int, kind: Filter, box: Box | None = None) -> Pixels:
-    """Resize `box` of the pixels as Pillow does. The filter also reaches pixels around the box."""
+    """Resize `box` of the pixels as Pillow does. The filter also reaches pixels around the box.
+
+    A fourth channel is padding, and is dropped.
+    """
     rows, columns, channels = pixels.shape
     if not HAS_SIMD or kind not in _SIMD_FILTERS:
-        image = Image.fromarray(pixels if channels == 3 else pixels[..., 0])
+        image = Image.fromarray(pixels[..., 0] if channels == 1 else _unpadded(pixels))
         method = Image.Resampling[kind.partition("-")[0].upper()]
         area = (box[1], box[0], box[3], box[2]) if box else None
-        return np.asarray(image.resize((width, height), method, area)).reshape(height, width, channels)
+        return np.asarray(image.resize((width, height), method, area)).reshape(height, width, -1)
     options = _options(kind)
     if box:
         options = options.copy()
         options.crop_box = simd.CropBox(box[1], box[0], box[3] - box[1], box[2] - box[0])
     result = _canvas(height, width, channels)
     _resizer().resize(simd.ImageData(columns, rows, _pixel_type(channels), pixels.tobytes()), result, options)
-    return np.ndarray((height, width, channels), np.uint8, result.get_buffer())
+    return _unpadded(np.ndarray((height, width, channels), np.uint8, result.get_buffer()))
+
+
+def _unpadded(pixels: Pixels) -> Pixels:
+    return cast(Pixels, cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB)) if pixels.shape[2] == 4 else pixels
 
 
 def resample_aliased(pixels: Pixels, height: int, width: int, kind: Filter) -> Pixels:
@@ -55,12 +62,14 @@ def _resizer() -> Any:
 
 @functools.cache
 def _options(kind: Filter) -> Any:
-    return simd.ResizeOptions(simd.ResizeAlg.convolution(simd.FilterType[_SIMD_FILTERS[kind]]))
+    return simd.ResizeOptions(
+        simd.ResizeAlg.convolution(simd.FilterType[_SIMD_FILTERS[kind]]), use_alpha=False
+    )
 
 
 @functools.cache
 def _pixel_type(channels: int) -> Any:
-    return simd.PixelType.U8x3 if channels == 3 else simd.PixelType.U8
+    return simd.PixelType["U8" if channels == 1 else f"U8x{channels}"]
 
 
 @functools.lru_cache(maxsize=4)

@@ -12,10 +12,11 @@ from PIL import Image
 from loader_server.cache import tiles
 from loader_server.decode import libjpeg
 from loader_server.decode.formats import open_photo
-from loader_server.decode.photo import SHRINKS, cut, shrunk
+from loader_server.decode.photo import SHRINKS, Decoded, cut, shrunk
 from loader_server.errors import BadSample
 from loader_server.pipeline.reading import tile_record
 from loader_server.transforms.picture import Picture
+from loader_server.transforms.resample import REACH
 from tests.kit import REAL_DATA, encoded, needs_real_data, picture
 
 
@@ -126,7 +127,7 @@ def test_scaled_decoding_of_a_large_photo_stays_near_the_full_decode(orientation
     exif[0x0112] = orientation
     photo = opened(encoded(large_image(), exif=exif, quality=92))
     full, asked, read = Image.fromarray(photo.whole()), [], photo.read
-    photo.read = lambda window, shrink=1: asked.append(shrink) or read(window, shrink)
+    photo.read_padded = lambda window, shrink: asked.append(shrink) or read(window, shrink)
     for top, left, side in [(0, 0, 2003), (101, 203, 1001), (55, 77, 500), (900, 800, 300)]:
         ours = Picture.of(photo).crop((top, left, side, side)).resize(112, 112, "bilinear").pixels()
         exact = full.crop((left, top, left + side, top + side)).resize((112, 112), Image.Resampling.BILINEAR)
@@ -138,3 +139,22 @@ def test_scaled_decoding_of_a_large_photo_stays_near_the_full_decode(orientation
 
 def test_photos_up_to_4_megapixels_are_never_scaled():
     assert not opened(encoded(large_image().crop((0, 0, 2000, 2000)))).scalable
+
+
+@settings(max_examples=150)
+@given(
+    size=st.tuples(st.integers(1, 120), st.integers(1, 120)),
+    resized=st.tuples(st.integers(1, 90), st.integers(1, 90)),
+    kind=st.sampled_from(sorted(REACH)),
+    seed=st.integers(0, 999),
+)
+def test_resizing_gives_the_same_bytes_from_a_file_as_from_its_pixels(size, resized, kind, seed):
+    photo, draw = opened(encoded(picture(*size, seed))), random.Random(seed)
+    window, part = random_window(draw, *size), random_window(draw, *resized)
+    for crop in (part, (0, 0, *resized)):
+        ours, cached = (
+            Picture.of(each).crop(window).resize(*resized, kind).crop(crop).pixels()
+            for each in (photo, Decoded(photo.whole()))
+        )
+        assert ours.shape == (*crop[2:], 3)
+        assert np.array_equal(ours, cached)
