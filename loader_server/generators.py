@@ -84,7 +84,7 @@ def _seeder(value: Any) -> Seeder | None:
 
 def _seed_bits(bits: Any, seed: int) -> None:
     if type(bits) is np.random.PCG64:  # NumPy's default. Its own seeding takes five times as long.
-        state = {"state": seed << 64 | scramble(seed), "inc": seed << 1 | 1}
+        state: Any = {"state": seed << 64 | scramble(seed), "inc": seed << 1 | 1}
         bits.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
     else:
         bits.state = type(bits)(seed).state

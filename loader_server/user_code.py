@@ -21,6 +21,9 @@ from loader_server.generators import Generators, is_installed, scramble
 
 __all__ = ["Generators", "blaming_user", "load_factory", "seed_globals", "source_files"]
 
+MODULES_VARIABLE = "LOADER_SERVER_MODULES"
+"""Names a folder that stands in for the config's, on a node that was sent the user's modules."""
+
 _WAY_OUT = (
     "Put the code in a file beside the config (in a notebook, start its cell with `%%writefile my_data.py`), "
     'and write factory: "my_data:{}".'
@@ -31,6 +34,7 @@ _found_beside_a_config: set[str] = set()
 
 def load_factory(factory: str, base: Path) -> tuple[Callable[..., Any], list[str]]:
     """The callable that "module:attribute" names, and the files that it was read from."""
+    base = _modules_folder(base)
     module_name, attribute = _split(factory)
     _prefer_folder(module_name.partition(".")[0], base)
     with blaming_user(f"importing {module_name}"):
@@ -55,6 +59,7 @@ def load_factory(factory: str, base: Path) -> tuple[Callable[..., Any], list[str
 
 def source_files(factory: str, base: Path) -> list[str]:
     """The user's files that are imported by now: those below `base`, and those of the factory's package."""
+    base = _modules_folder(base)
     package, files = _split(factory)[0].partition(".")[0], []
     for name, module in sorted(sys.modules.items()):
         path, top = _file_of(module), name.partition(".")[0]
@@ -92,11 +97,15 @@ def seed_globals(seed: int) -> None:
             torch.set_num_threads(1)
 
 
+def _modules_folder(base: Path) -> Path:
+    return Path(os.environ.get(MODULES_VARIABLE) or base)
+
+
 def _split(factory: str) -> tuple[str, str]:
     module, _, attribute = (part.strip() for part in factory.partition(":"))
     if module.endswith(".py"):
         module = module.removesuffix(".py").removeprefix("./").replace("/", ".")
-    if module == "__main__" or "<locals>" in attribute:
+    if module == "__main__" or "<" in attribute:
         raise ServerError(
             f"the server is a program of its own, so it cannot see {factory}, which only your script or "
             f"notebook has. {_WAY_OUT.format(attribute.rpartition('.')[2])}"

@@ -5,7 +5,16 @@ import typing
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    WrapValidator,
+)
 from pydantic_core import ErrorDetails
 
 from loader_protocol.text import suggest
@@ -19,16 +28,20 @@ class Section(BaseModel):
 
 
 S = TypeVar("S", bound=Section)
+T = TypeVar("T")
 
 
 def locate(text: str, base: str | Path) -> str:
     """A path as typed, made absolute. A URL stays as it is."""
+    text = text.removeprefix("file://")
     if "://" in text:
-        return text
+        return text.rstrip("/")
     return os.path.normpath(Path(base) / os.path.expanduser(text.replace("\\", "/")))
 
 
 def _locate(text: str, info: ValidationInfo) -> str:
+    if not text.strip() or "\0" in text:
+        raise ValueError(f"should be a path, not {text!r:.80}.")
     return locate(text, info.context["base"] if info.context else Path.cwd())
 
 
@@ -38,6 +51,25 @@ Location = Annotated[
     AfterValidator(_locate),
 ]
 """A path, which starts at the config file's folder, or a URL."""
+
+OneOrMore = Annotated[
+    list[T],
+    BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
+    Field(min_length=1),
+]
+"""A list, for which a single value may stand."""
+
+
+def expecting(expected: str) -> WrapValidator:
+    """One message for a value that may have several forms, in place of one for each form."""
+
+    def check(value: object, handler: Any) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"should be {expected}, not {value!r:.80}.") from None
+
+    return WrapValidator(check)
 
 
 def parse(kind: type[S], data: object, where: str, base: Path) -> S:

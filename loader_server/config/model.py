@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, ValidationError, WrapValidator
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
 
-from loader_server.config.fields import Location, Section
+from loader_server.config.fields import Location, Section, expecting
 
 
 def _check_address(address: str) -> str:
@@ -17,19 +17,9 @@ def _check_address(address: str) -> str:
     return address
 
 
-def _expecting(expected: str) -> WrapValidator:
-    def check(value: object, handler: Any) -> Any:
-        try:
-            return handler(value)
-        except ValidationError:
-            raise ValueError(f"should be {expected}, not {value!r:.80}.") from None
-
-    return WrapValidator(check)
-
-
 Address = Annotated[str, AfterValidator(_check_address)]
-Size = Annotated[Literal["auto"] | ByteSize, _expecting("auto, 0, or a size such as 8GB")]
-Workers = Annotated[Literal["auto"] | Annotated[int, Field(ge=1, le=1024)], _expecting("auto, or 1 to 1024")]
+Size = Annotated[Literal["auto"] | ByteSize, expecting("auto, 0, or a size such as 8GB")]
+Workers = Annotated[Literal["auto"] | Annotated[int, Field(ge=1, le=1024)], expecting("auto, or 1 to 1024")]
 
 
 class CacheConfig(Section):

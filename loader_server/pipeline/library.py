@@ -105,6 +105,7 @@ class Library:
         assert isinstance(source, ImageSource)
         lead = split_lead(self._steps[name])[0]
         if self._cache_dir and source not in self._stores:
+            source.make_stamps_last()
             self._stores[source] = Store(self._cache_dir, source.size, source.name)
         key = source, digest(describe(lead), options.exif, options.max_pixels)
         if self.memory and key not in self._shelves:

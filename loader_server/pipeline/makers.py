@@ -34,12 +34,12 @@ class SampleMaker(Maker):
 
     def make(self, keys: Keys, cached: bool = True) -> Made:
         pairs = zip(keys.indices.tolist(), keys.seeds().tolist(), strict=True)
-        return [self.attempt(self._one, index, seed, keys.epoch) for index, seed in pairs]
+        return (self.attempt(self._one, index, seed, keys.epoch) for index, seed in pairs)
 
     def _one(self, index: int, seed: int, epoch: int) -> Flat:
         flat = flatten(self.source.get(index, seed, epoch))
-        # A chunk is packed once it is whole, and by then a Dataset may have written to its buffer again.
-        flat.arrays[:] = [part.copy() if isinstance(part, np.ndarray) else part for part in flat.arrays]
+        # A Dataset may reuse a buffer, and the packer writes only the first array before the next is made.
+        flat.arrays[1:] = [part.copy() if isinstance(part, np.ndarray) else part for part in flat.arrays[1:]]
         return flat
 
 

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from numpy.typing import NDArray
 
+from loader_protocol.hashing import digest
 from loader_server.config.fields import Section
 from loader_server.config.model import DatasetConfig
 from loader_server.transforms.annotations import Annotations
@@ -51,6 +53,15 @@ class ImageSource(Source):
     def stamp(self, index: int) -> bytes:
         """Cheap to get, and different whenever the sample's files have changed. Caches rely on it."""
 
+    def make_stamps_last(self) -> None:
+        """The stamps will be saved, and so must also show a change between two runs of the server."""
+
+    def labelling(self) -> str:
+        """Stands for the labels and the classes in a fingerprint."""
+        return digest(
+            None if self.labels is None else xxhash.xxh3_64_hexdigest(self.labels.data), self.classes
+        )
+
     def read_ahead(self, indices: Sequence[int]) -> None:
         """These samples are about to be read, in this order."""
 
@@ -93,6 +104,10 @@ class SourceSpec(Section):
     """A `source:` section."""
 
     type: str
+
+    def same_as(self, other: "SourceSpec | None") -> bool:
+        """Whether the two say the same, and so share one source."""
+        return other is not None and self.model_dump() == other.model_dump()
 
     @abstractmethod
     def open(self, context: Context) -> Source:

@@ -1,32 +1,111 @@
 """A folder with a subfolder for each class, or a flat folder without labels."""
 
+import contextlib
+import os
+from typing import NamedTuple
+
 import numpy as np
 
 from loader_protocol.hashing import digest
 from loader_server.config.fields import Location
 from loader_server.errors import ServerError
-from loader_server.sources.base import Context, Source, SourceSpec
+from loader_server.logs import log
+from loader_server.sources.aside import aside
+from loader_server.sources.base import Context, Source
+from loader_server.sources.classes import OWN, LabelledSpec, Numbering
 from loader_server.sources.files import FileSource
 from loader_server.sources.listing import EXTENSIONS, images_under, scan
 from loader_server.sources.names import Names
+from loader_server.sources.progress import Progress
+from loader_server.sources.splits import are_splits, role
+from loader_server.sources.storage import each, is_url
+
+_STRAY_SHARE = 0.01
+"""Up to this share of the images, or one, may lie beside the class folders: a cover picture or a chart."""
 
 
-class ImageFolderSpec(SourceSpec):
+class _Index(NamedTuple):
+    names: Names
+    counts: dict[str, int]
+    """The images in each class folder. Empty if there are no labels."""
+
+
+class ImageFolderSpec(LabelledSpec):
     root: Location
 
+    @property
+    def place(self) -> str:
+        return self.root
+
+    def neighbours(self, folder: str) -> list[str]:
+        return self.classes_at(folder)
+
+    def classes_at(self, place: str) -> list[str]:
+        with contextlib.suppress(ServerError):
+            return scan(place, self.storage())[0]
+        return []
+
     def open(self, context: Context) -> Source:
-        classes, loose = scan(self.root)
-        names, counts = Names(), []
-        for images in (images_under(self.root, name) for name in classes) if classes else [loose]:
-            counts.append(len(images))
+        names, counts = aside(self._index, is_url(self.root))
+        source = FileSource(self.root, names, self.storage())
+        if counts:
+            numbering = self.numbering(list(counts), context)
+            source.classes = numbering.classes
+            source.labels = np.repeat(self._numbers(counts, numbering), list(counts.values()))
+        elif self.labels and self.classes is not None:
+            raise ServerError(f"{self.root} has no class folders, so `classes:` cannot apply.")
+        source.fingerprint = digest(names.digest(), source.classes)
+        return source
+
+    def _index(self) -> _Index:
+        storage, progress = self.storage(), Progress(self.root, "images")
+        folders, loose = scan(self.root, storage, progress)
+        guessing = self.labels and self.classes is None
+        if guessing and are_splits(folders):
+            self._refuse_level([name for name in folders if role(name)])
+        names, counts = Names(() if self.labels else loose), {}
+        listed = each(lambda top: images_under(self.root, top, storage, progress), folders, is_url(self.root))
+        for folder, images in zip(folders, listed, strict=True):
+            counts[folder] = len(images)
             for image in images:
                 names.append(image)
-        if not names:
+        if not names and not loose:
             raise ServerError(f"there are no images in {self.root} (looked for {', '.join(EXTENSIONS)}).")
-        if 0 in counts:
-            raise ServerError(f"the class folder {self.root}/{classes[counts.index(0)]} has no images.")
-        source = FileSource(self.root, names)
-        source.classes = classes
-        source.labels = np.repeat(np.arange(len(classes)), counts) if classes else None
-        source.fingerprint = digest(names.digest(), classes)
-        return source
+        if not names or not self.labels:
+            return _Index(names or Names(loose), {})
+        filled = [folder for folder, count in counts.items() if count]
+        if guessing and loose and (len(filled) == 1 or len(loose) > max(1, _STRAY_SHARE * len(names))):
+            raise ServerError(
+                f"{self.root} has {len(loose):,} images that are in no class folder, such as {loose[0]}, and "
+                f"{len(names):,} that are. Move them, or write `labels: false` to serve all without labels, or "
+                f"`classes: {OWN}` to leave them out."
+            )
+        if (
+            guessing
+            and len(filled) == 1
+            and len({name.split("/")[1] for name in names if name.count("/") > 1}) > 1
+        ):
+            self._refuse_level(filled)
+        if loose:
+            log.info("%s: left out %d in no class folder, such as %s.", self.root, len(loose), loose[0])
+        return _Index(names, counts)
+
+    def _refuse_level(self, folders: list[str]) -> None:
+        inner = min(folders, key=lambda name: role(name) != "training")
+        raise ServerError(
+            f"{self.root} is one level too high: {' and '.join(folders[:3])} would be taken for classes. Write "
+            f"`root: {os.path.join(self.root, inner)}`, with a dataset for each split. If that is what you "
+            f"mean, write `classes: {OWN}`, or `labels: false` for no labels."
+        )
+
+    def _numbers(self, counts: dict[str, int], numbering: Numbering) -> list[int]:
+        numbers = numbering.numbers(list(counts))
+        for (name, count), number in zip(counts.items(), numbers, strict=True):
+            if count and number is None:
+                raise ServerError(f"{self.root}: {numbering.unknown(name)}".rstrip())
+            if not count and not numbering.origin and self.classes is None:
+                raise ServerError(
+                    f"the class folder {self.root}/{name} has no images. Remove it, or write `classes: {OWN}` "
+                    "to keep its number."
+                )
+        return [number or 0 for number in numbers]

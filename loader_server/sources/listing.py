@@ -1,55 +1,99 @@
 """Finding the images in a folder."""
 
+import contextlib
 import os
-from pathlib import Path
 
 from loader_server.errors import ServerError
+from loader_server.sources.aside import aside
+from loader_server.sources.progress import Progress
+from loader_server.sources.storage import Storage, is_url
 
 EXTENSIONS = (
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".png",
-    ".webp",
-    ".bmp",
-    ".tif",
-    ".tiff",
-    ".gif",
-    ".ppm",
-    ".pgm",
-)
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm",
+)  # fmt: skip
+
+_JUNK = frozenset({
+    "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found",
+})  # fmt: skip
 
 
 def is_junk(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+    return name.startswith(".") or name in _JUNK
 
 
-def scan(folder: str) -> tuple[list[str], list[str]]:
+def is_image(name: str) -> bool:
+    return name.lower().endswith(EXTENSIONS)
+
+
+def scan(
+    folder: str, storage: Storage | None = None, progress: Progress | None = None
+) -> tuple[list[str], list[str]]:
     """The sorted names of the folders and of the images directly in `folder`."""
+    if is_url(folder):
+        folders, images = aside(lambda: _scan_remote(folder, storage or Storage(), progress))
+    else:
+        folders, images = _scan_local(folder, progress)
+    folders.sort()
+    images.sort()
+    return folders, images
+
+
+def images_under(
+    root: str, top: str, storage: Storage | None = None, progress: Progress | None = None
+) -> list[str]:
+    """Every image below `root/top`, relative to `root`, in the order of torchvision's ImageFolder."""
+    found: dict[str, list[str]] = {}
+    pending: list[tuple[str, tuple[str, ...]]] = [(top, (_real(root),))]
+    while pending:
+        folder, above = pending.pop()
+        real = _real(f"{root}/{folder}")
+        if folder == top or not any(path.startswith(real) for path in above):  # Or links have led back up.
+            folders, found[folder] = scan(f"{root}/{folder}", storage, progress)
+            pending += [(f"{folder}/{name}", (*above, real)) for name in folders]
+    return [f"{folder}/{name}" for folder in sorted(found) for name in found[folder]]
+
+
+def _real(folder: str) -> str:
+    return os.path.join(folder if is_url(folder) else os.path.realpath(folder), "")
+
+
+def _scan_local(folder: str, progress: Progress | None) -> tuple[list[str], list[str]]:
     folders, images = [], []
     try:
         with os.scandir(folder) as entries:
             for entry in entries:
                 if is_junk(entry.name):
                     continue
-                if entry.is_dir():
-                    folders.append(entry.name)
-                elif entry.name.lower().endswith(EXTENSIONS):
+                if _is_folder(entry):
+                    if not (entry.is_symlink() and _real(folder).startswith(_real(entry.path))):
+                        folders.append(entry.name)
+                elif is_image(entry.name):
                     images.append(entry.name)
+                    if progress:
+                        progress.add()
     except OSError as error:
-        raise ServerError(f"cannot list the folder {folder}: {error.strerror}.") from None
-    return sorted(folders), sorted(images)
+        raise _unlisted(folder, error) from None
+    return folders, images
 
 
-def images_under(root: str, top: str) -> list[str]:
-    """Every image below `root/top`, relative to `root`, in the order of torchvision's ImageFolder."""
-    found: dict[str, list[str]] = {}
-    pending = [(top, frozenset({Path(root).resolve()}))]
-    while pending:
-        folder, above = pending.pop()
-        real = Path(root, folder).resolve()
-        if real not in above:  # Or it is a link back up.
-            folders, found[folder] = scan(f"{root}/{folder}")
-            pending += [(f"{folder}/{name}", above | {real}) for name in folders]
-    return [f"{folder}/{name}" for folder in sorted(found) for name in found[folder]]
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    with contextlib.suppress(OSError):  # A link to itself.
+        return entry.is_dir()
+    return False
+
+
+def _scan_remote(folder: str, storage: Storage, progress: Progress | None) -> tuple[list[str], list[str]]:
+    try:
+        entries = {name: entry for name, entry in storage.entries(folder).items() if not is_junk(name)}
+    except OSError as error:
+        raise _unlisted(folder, error) from None
+    images = [name for name, entry in entries.items() if not entry.is_folder and is_image(name)]
+    if progress:
+        progress.add(len(images))
+    return [name for name, entry in entries.items() if entry.is_folder], images
+
+
+def _unlisted(folder: str, error: OSError) -> ServerError:
+    missing = isinstance(error, FileNotFoundError) and not is_url(folder)
+    hint = " A relative path starts at the config file's folder." if missing else ""
+    return ServerError(f"cannot list the folder {folder}: {error.strerror}.{hint}")

@@ -5,6 +5,7 @@ A fork shares each descriptor's offset, so one loader's `seek` would move anothe
 
 import contextlib
 import fcntl
+import functools
 import os
 from collections.abc import Iterator
 
@@ -16,8 +17,8 @@ def reopened_after_fork() -> Iterator[None]:
     """Applies to the files that are opened for reading inside the block."""
     before = _open_files()
     yield
-    if opened := [(path, descriptor, os.fstat(descriptor)) for path, descriptor in _open_files() - before]:
-        os.register_at_fork(after_in_child=lambda: [_reopen(*file) for file in opened])
+    for path, descriptor in _open_files() - before:
+        os.register_at_fork(after_in_child=functools.partial(_reopen, path, descriptor, os.fstat(descriptor)))
 
 
 def _open_files() -> set[tuple[str, int]]:
