@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from loader_client import state
+from loader_client import callers, state
 from loader_client.connection import Connection
 from loader_client.cursor import Cursor, Place
 from loader_client.deliver.collate import Collator
@@ -34,6 +34,9 @@ class RemoteDataset(IterableDataset[Any]):
 
     It connects on first use, and again by itself in a child process or after the server restarts.
     """
+
+    batch_sampler = None
+    """Lightning reads it from any loader that has a `sampler`."""
 
     def __init__(
         self,
@@ -88,10 +91,12 @@ class RemoteDataset(IterableDataset[Any]):
                 "A RemoteDataset is inside a DataLoader with workers, each of which would repeat the whole "
                 "epoch. It already gives batches: iterate over it directly."
             )
+        callers.refuse_accelerate_loader()
         return self._pass()
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. Without it, epochs count up from 0."""
+        callers.finish_lightning_restore()
         self._cursor.set_epoch(_whole("epoch", epoch, 0, MAX_INDEX - 2))
 
     def state_dict(self) -> dict[str, Any]:
@@ -101,6 +106,11 @@ class RemoteDataset(IterableDataset[Any]):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved state, with any batch size or world size."""
         self._cursor.restore(state.load(state_dict, self._basis))
+
+    @property
+    def world_size(self) -> int:
+        """How many ranks share a pass: 1 if this one gets every sample."""
+        return self._ranks.resolve(self._order.random)[1]
 
     @property
     def classes(self) -> list[str]:
