@@ -23,9 +23,11 @@ from loader_server.transforms.warp import affine, corners_moved
 
 
 def _either_way(value: object) -> object:
-    if isinstance(value, int | float) and value < 0:
+    if not isinstance(value, int | float | str):
+        return value
+    if float(value) < 0:
         raise ValueError(f"should be 0 or more, or [least, most], not {value}.")
-    return [-value, value] if isinstance(value, int | float) else value
+    return [-float(value), float(value)]
 
 
 Degrees = Annotated[Range, BeforeValidator(_either_way)]

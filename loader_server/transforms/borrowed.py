@@ -58,7 +58,7 @@ class Borrowed(Foreign):
     def apply(self, scene: Scene) -> None:
         as_tensor = scene.result is not None or self.name in _ON_TENSORS
         image, annotations = hand_out(scene, "tensor" if as_tensor else "pil"), scene.annotations
-        if self.name == "GaussianNoise" and scene.result is None:  # Before 0.23 it takes floats only.
+        if self.name == "GaussianNoise" and scene.result is None:  # Older versions take floats only.
             take_back(scene, self._transform(image / 255).mul(255).round().clamp(0, 255).byte())
         elif annotations:
             pair = self._padding_masks_with(annotations.fill)(image, annotations.to_torchvision())

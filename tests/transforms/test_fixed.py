@@ -1,0 +1,152 @@
+"""Steps with fixed parameters, against torchvision on Pillow images."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from loader_server.errors import ServerError
+from loader_server.transforms import resample
+from loader_server.transforms.table import STEPS
+from tests.kit import REAL_DATA, ROOT, InProcess, folder_dataset, needs_real_data, picture
+from tests.transforms.reference import applied, delivered, difference, step_of, twin, twins
+from tests.transforms.tolerances import ROWS, measure
+
+IMAGE = picture(37, 52)
+VALIDATION = [{"Resize": {"size": 256}}, {"CenterCrop": {"size": 224}}]
+
+
+def assert_within(row, images):
+    _, mean, share = measure(row, images)
+    assert share <= row.share and mean <= row.mean
+
+
+@pytest.mark.parametrize("title", ROWS)
+def test_made_up_pictures_are_within_tolerance(title):
+    assert_within(
+        ROWS[title], [picture(150, 201, 1), picture(177, 128, 2), picture(140, 140, 3).convert("L")]
+    )
+
+
+@needs_real_data
+@pytest.mark.parametrize("title", ROWS)
+def test_photos_are_within_tolerance(title):
+    paths = sorted((REAL_DATA / "photos").iterdir())[::100]
+    assert_within(ROWS[title], [Image.open(path).convert("RGB") for path in paths])
+
+
+def test_the_manual_has_every_step_and_tolerance():
+    manual = (ROOT / "docs" / "transforms.md").read_text()
+    assert [name for name in STEPS if f"`{name}`" not in manual] == []
+    assert [title for title, row in ROWS.items() if f"| {title} | {row.levels} |" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    "title", [title for title in ROWS if title.startswith("Resize") and "false" not in title]
+)
+def test_pillow_resizes_where_there_is_no_simd_resizer(title, monkeypatch):
+    monkeypatch.setattr(resample, "HAS_SIMD", False)
+    worst, mean, _ = measure(ROWS[title], [picture(150, 201, 1), picture(300, 280, 2).convert("L")])
+    assert worst <= 1 and mean < 0.01
+
+
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=needs_real_data)])
+def test_validation_from_files(real, photos):
+    served = InProcess(folder_dataset(REAL_DATA / "photos" if real else photos, VALIDATION))
+    indices = range(0, served.source.size, 1 if real else 5)
+    for index, sample in zip(indices, served.samples(indices), strict=True):
+        theirs = twins(VALIDATION)(Image.open(served.source.name(index)).convert("RGB"))
+        off = difference((sample if real else sample[0]).permute(1, 2, 0), theirs)
+        assert off.max() <= 2 and off.mean() < 0.3, served.source.name(index)
+
+
+@settings(max_examples=60)
+@given(
+    st.tuples(st.integers(8, 90), st.integers(8, 90)),
+    st.sampled_from(
+        [
+            {"size": 20},
+            {"size": [21]},
+            {"size": [7, 90]},
+            {"size": 20, "max_size": 31},
+            {"size": None, "max_size": 40},
+        ]
+    ),
+)
+def test_resize_picks_the_same_size(shape, arguments):
+    image = picture(*shape)
+    assert (
+        difference(applied(step_of("Resize", **arguments), image), twin("Resize", **arguments)(image)).max()
+        <= 2
+    )
+
+
+@settings(max_examples=60)
+@given(st.tuples(st.integers(1, 70), st.integers(1, 70)))
+def test_center_crop_rounds_and_pads_alike(size):
+    assert not difference(
+        applied(step_of("CenterCrop", size=size), IMAGE), twin("CenterCrop", size=size)(IMAGE)
+    ).any()
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "symmetric"])
+@pytest.mark.parametrize("padding", [3, [3], [2, 5], [1, 0, 7, 4], [-2, 3, 4, -5], 60])
+def test_pad(mode, padding):
+    arguments = {"padding": padding, "padding_mode": mode, "fill": (10, 20, 30)}
+    assert not difference(applied(step_of("Pad", **arguments), IMAGE), twin("Pad", **arguments)(IMAGE)).any()
+
+
+@pytest.mark.parametrize("degrees", [0, 90, 180, -90, 360])
+@pytest.mark.parametrize("expand", [False, True])
+def test_quarter_turns_are_exact(degrees, expand):
+    image, arguments = picture(36, 52), {"degrees": [degrees, degrees], "expand": expand}
+    ours = applied(step_of("RandomRotation", **arguments), image)
+    assert not difference(ours, twin("RandomRotation", **arguments)(image)).any()
+
+
+@pytest.mark.parametrize("value", [0, 200, (1, 2, 3)])
+def test_erasing_fills_its_rectangle(value):
+    step = step_of("RandomErasing", p=1, value=value)
+    draws = np.random.default_rng(1).random(step.draws).tolist()
+    top, left, height, width, _ = step.rectangle(37, 52, draws)
+    expected = np.array(IMAGE)
+    expected[top : top + height, left : left + width] = value
+    assert height * width and np.array_equal(applied(step, IMAGE, draws), expected)
+
+
+EVERYTHING = [
+    {"RandomRotation": {"degrees": 30, "expand": True, "interpolation": "bilinear"}},
+    {"RandomAffine": {"degrees": 30, "interpolation": "bicubic"}},
+    {"ColorJitter": {"brightness": 0.5, "contrast": 0.5, "saturation": 0.5, "hue": 0.5}},
+    {"GaussianBlur": 23},
+    {"RandAugment": {"num_ops": 30}},
+    "TrivialAugmentWide",
+    {"RandomGrayscale": 1},
+    {"RandomSolarize": 128},
+    {"RandomErasing": {"p": 1, "value": "random"}},
+    {"RandomResizedCrop": 5},
+]
+
+
+@settings(max_examples=60)
+@given(st.integers(1, 4), st.integers(1, 4), st.booleans(), st.booleans(), st.integers(0, 99))
+def test_tiny_and_grey_images_pass_every_step(height, width, grey, floats, seed):
+    image = picture(height, width, seed).convert("L" if grey else "RGB")
+    for entry in EVERYTHING:
+        lead = (
+            ["ToTensor", {"Pad": {"padding": 0, "fill": 1}}]
+            if floats and "RandomSolarize" not in entry
+            else []
+        )
+        made = delivered([*lead, entry], image, seed)
+        assert len(made) == (1 if grey else 3) and made.dtype == (torch.float32 if lead else torch.uint8)
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"), [({"RandomCrop": 40}, "pad_if_needed"), ({"Pad": -19}, "leaves nothing")]
+)
+def test_an_image_too_small_for_a_step_is_explained(entry, message):
+    with pytest.raises(ServerError, match=message):
+        delivered([entry], IMAGE)
