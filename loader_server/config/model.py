@@ -17,8 +17,15 @@ def _check_address(address: str) -> str:
     return address
 
 
+def _check_unit(size: int) -> int:
+    if 0 < size < 1000:
+        raise ValueError("the unit was left out")
+    return size
+
+
+Bytes = Annotated[ByteSize, AfterValidator(_check_unit)]
 Address = Annotated[str, AfterValidator(_check_address)]
-Size = Annotated[Literal["auto"] | ByteSize, expecting("auto, 0, or a size such as 8GB")]
+Size = Annotated[Literal["auto"] | Bytes, expecting("auto, 0, or a size such as 8GB")]
 Workers = Annotated[Literal["auto"] | Annotated[int, Field(ge=1, le=1024)], expecting("auto, or 1 to 1024")]
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.constructor import ConstructorError, SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from loader_protocol.hashing import digest
@@ -19,7 +20,7 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 MAX_BYTES = 4 << 20
 _MAX_VALUES = 1_000_000
 """YAML's aliases let a small file stand for a huge one."""
-_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_VARIABLE = re.compile(r"\$(\$?)\{([^{}]*)\}")
 
 
 def read_config(source: ConfigSource, **overrides: object) -> Config:
@@ -48,17 +49,48 @@ def _load(path: Path) -> object:
         raise ServerError(f"cannot read it: {error.strerror}.") from None
     if len(text) > MAX_BYTES:
         raise ServerError(f"it is larger than the {MAX_BYTES >> 20} MiB that a config may have.")
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _Constructor
     try:
-        return YAML(typ="safe", pure=True).load(text)
+        return yaml.load(text)
     except MarkedYAMLError as error:
-        problem = str(error.problem).partition(" with value ")[0]
-        if "'\\t'" in problem:
-            problem = "found a tab. YAML is indented with spaces"
-        elif "double-quoted" in str(error.context):
-            problem += ". Put a path with backslashes in single quotes"
-        raise ServerError(f"line {error.problem_mark.line + 1}: {problem}.") from None
-    except (YAMLError, ValueError) as error:
-        raise ServerError(f"it is not YAML in UTF-8: {str(error).splitlines()[0]}.") from None
+        line = error.problem_mark.line
+        raise ServerError(f"line {line + 1}: {_explain(error, text.splitlines()[: line + 1])}.") from None
+    except (YAMLError, ValueError, TypeError, LookupError, AssertionError) as error:
+        problem = str(error).partition("\n")[0]
+        raise ServerError(f"it is not YAML in UTF-8: {problem}.") from None
+
+
+def _explain(error: MarkedYAMLError, lines: list[bytes]) -> str:
+    problem = str(error.problem).partition(" with value ")[0]
+    if "'\\t'" in problem:
+        return "found a tab. YAML is indented with spaces"
+    if "double-quoted" in str(error.context):
+        return f"{problem}. Put a path with backslashes in single quotes"
+    if any("\xa0".encode() in line for line in lines[-2:]):
+        return "found a no-break space here or in the line above. Type a plain space in its place"
+    if "flow" in str(error.context) or "alias" in problem:
+        return f"{problem}. Close each bracket, and put a value that holds ${{...}}, braces or * in quotes"
+    return problem
+
+
+class _Constructor(SafeConstructor):
+    def flatten_mapping(self, node: Any) -> None:
+        """ruamel does not look for a duplicate key in a mapping that has a merge key."""
+        if getattr(node, "merge", None) is None:
+            seen = set()
+            for key, _ in node.value:
+                if isinstance(key.value, str):
+                    if key.value in seen:
+                        raise ConstructorError(
+                            None, None, f"found duplicate key {key.value!r}", key.start_mark
+                        )
+                    seen.add(key.value)
+        super().flatten_mapping(node)
+
+
+# A folder may be named after a day.
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
 
 
 class _Expander:
@@ -75,10 +107,16 @@ class _Expander:
         if isinstance(value, list | tuple):
             return [self.expand(item, place) for item in value]
         if isinstance(value, str):
-            return _VARIABLE.sub(lambda found: self._look_up(found[1], place), value)
+            return _VARIABLE.sub(
+                lambda found: found[0][1:] if found[1] else self._look_up(found[2], place), value
+            )
         return value
 
     def _look_up(self, name: str, place: tuple[str, ...]) -> str:
+        if not name.isidentifier():
+            raise ServerError(
+                f"{'.'.join(place)} uses ${{{name}}}. Write ${{NAME}}, or $${{ for a plain ${{."
+            )
         if name not in os.environ:
             raise ServerError(f"{'.'.join(place)} uses ${{{name}}}, which is not set.")
         if place[0] == "datasets" and len(place) > 1:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,7 +38,7 @@ class Labels:
         for item in row:
             if not isinstance(item, str | int | float | None):
                 raise ValueError(f"has the label {item!r:.60}, which is neither a name nor a number")
-            self._texts.append("" if item is None else str(item).strip())
+            self._texts.append("" if item is None else unicodedata.normalize("NFC", str(item).strip()))
 
     def class_names(self) -> list[str]:
         """The sorted names, or nothing if the labels are numbers."""
@@ -138,6 +139,10 @@ def _doubt(names: Sequence[str]) -> tuple[str, str] | None:
         ], f"the labels look like numbers, but {words[0]!r:.60} is not a plain one such as 1234.5."
     seen: dict[str, str] = {}
     for name in words:
-        if len(name) > 1 and seen.setdefault(name.casefold(), name) != name:
-            return name, f"the labels {name!r} and {seen[name.casefold()]!r} differ only in letter case."
+        plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")
+        if len(name) > 1 and seen.setdefault(plain, name) != name:
+            return (
+                name,
+                f"the labels {name!r} and {seen[plain]!r} differ only in letter case, spaces or a dot.",
+            )
     return None

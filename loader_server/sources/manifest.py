@@ -17,6 +17,7 @@ from loader_server.sources.base import Context, Source
 from loader_server.sources.classes import LabelledSpec
 from loader_server.sources.files import FileSource
 from loader_server.sources.labels import Labels
+from loader_server.sources.listing import is_image
 from loader_server.sources.names import Names
 from loader_server.sources.progress import Progress
 from loader_server.sources.rows import RowError, Rows
@@ -99,6 +100,8 @@ class ManifestSpec(LabelledSpec):
         index, outline = _Index(), xxhash.xxh3_64()
         for text, values in rows:
             name = self._name(text)
+            if "." not in name and "/" not in name and index.names and is_image(index.names[0]):
+                raise RowError(f"{name!r:.60} is not an image's path, as those above are. Remove the row.")
             if is_url(name):
                 index.url = name
             placed = name.startswith("/") or is_url(name)

@@ -64,15 +64,15 @@ class Rows:
     def __iter__(self) -> Iterator[tuple[str, list[Any]]]:
         lines = self._lines()
         head = list(itertools.islice(lines, _HEADER_LINES))
-        first = next((text.lstrip() for text in head if text.strip()), None)
-        if first is None:
+        first = next((text.lstrip() for text in head if not _is_remark(text)), "")
+        if not "".join(head).strip():
             return iter(())
         if re.match(r"\[\s*(\{|$)", first):
             self.line = 1
             raise RowError(
                 "this is one JSON list. Write JSON Lines: an object on each line, with no brackets."
             )
-        return self._objects(itertools.chain(head, lines)) if first[0] == "{" else self._cells(head, lines)
+        return self._objects(itertools.chain(head, lines)) if first[:1] == "{" else self._cells(head, lines)
 
     def _lines(self) -> Iterator[str]:
         for number, text in enumerate(iter(lambda: self.file.readline(MAX_LINE + 1), ""), 1):
@@ -96,7 +96,7 @@ class Rows:
     def _objects(self, lines: Iterator[str]) -> Iterator[tuple[str, list[Any]]]:
         decoder, known = json.JSONDecoder(object_pairs_hook=_unique), None
         for self.line, text in enumerate(lines, 1):
-            if not text.strip():
+            if _is_remark(text):
                 continue
             try:
                 row = decoder.decode(text)
@@ -162,6 +162,10 @@ class Rows:
             if sum(map(bool, ways[0][1])) > sum(map(bool, widest[2])):
                 widest = (number, *ways[0])
         return widest
+
+
+def _is_remark(text: str) -> bool:
+    return not text.strip() or text.lstrip().startswith(("#", "//"))
 
 
 def _split(text: str, delimiter: str) -> list[str]:

@@ -7,12 +7,22 @@ from loader_protocol.text import suggest
 from loader_server.config.fields import parse
 from loader_server.errors import ServerError
 from loader_server.sources.base import SourceSpec
+from loader_server.sources.coco import CocoSpec
 from loader_server.sources.image_folder import ImageFolderSpec
+from loader_server.sources.manifest import ManifestSpec
+from loader_server.sources.parquet import ParquetSpec
 from loader_server.sources.python import PythonSpec
+from loader_server.sources.segmentation import SegmentationSpec
+from loader_server.sources.tar import TarSpec
 
 SOURCES: dict[str, type[SourceSpec]] = {
     "image_folder": ImageFolderSpec,
+    "manifest": ManifestSpec,
+    "tar": TarSpec,
+    "parquet": ParquetSpec,
     "python": PythonSpec,
+    "segmentation": SegmentationSpec,
+    "coco": CocoSpec,
 }
 
 

@@ -73,7 +73,7 @@ def test_any_names_that_csv_writes(manifest, tmp_path, labels, delimiter):
         csv.writer(file, delimiter=delimiter).writerows(
             [("path", "label"), *(("img/a.jpg", x) for x in labels)]
         )
-    source = manifest((tmp_path / "written").read_bytes())
+    source = manifest((tmp_path / "written").read_bytes(), classes="own")
     assert [source.classes[label] for label in source.labels] == labels
 
 
@@ -83,6 +83,7 @@ def test_any_names_that_csv_writes(manifest, tmp_path, labels, delimiter):
         (labelled(7, 10, -1), {}, [7, 10, -1], np.int64, []),
         (labelled("0.5", "1e-3", 2), {}, [0.5, 1e-3, 2], np.float32, []),
         (labelled("0,5", 2, delimiter=";"), {}, [0.5, 2], np.float32, []),
+        (labelled("\u00e9", "e\u0301"), {}, [0, 0], np.int64, ["\u00e9"]),
         (labelled("TRUE", "false"), {}, [1, 0], np.int64, []),
         (labelled(1, 0), {"classes": ["x", "y"]}, [1, 0], np.int64, ["x", "y"]),
         (labelled(5, 3), {"classes": [3, 5]}, [1, 0], np.int64, ["3", "5"]),
@@ -126,6 +127,8 @@ def test_without_labels(manifest, text, options):
         (labelled(1, 2, "N/A"), "line 4: the labels look like numbers, but 'N/A'"),
         (labelled('"1,234"', '"2,5"'), "line 2: the labels look like numbers"),
         (labelled("Cat", "cat"), "differ only in letter case"),
+        (labelled("cat", "cat."), "differ only in"),
+        (labelled(1, 2) + "Total,3\n", "line 4: 'Total' is not an image's path"),
         (labelled("1e99"), "too large"),
         ("path,label\nC:\\data\\a.jpg,x\n", "cannot find.*root: FOLDER"),
         ('[{"path": "img/a.jpg"}]', "Write JSON Lines"),
