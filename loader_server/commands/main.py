@@ -13,7 +13,7 @@ from loader_server.errors import ServerError
 from loader_server.front.running import ready_line, run_front
 from loader_server.logs import log_to_stderr
 
-SUBCOMMANDS = ["demo", "prepare", "run"]
+SUBCOMMANDS = ["demo", "init", "check", "preview", "prepare", "run", "status", "schema"]
 
 
 class _Commands(click.Group):
@@ -43,9 +43,20 @@ class _Commands(click.Group):
 @click.option("--config", "-c", metavar="FILE", help="The config to serve, such as data.yaml.")
 @click.option("--address", metavar="tcp://HOST:PORT", help="Also listen here, for trainers on other hosts.")
 @click.option("--workers", metavar="N", help="The number of loader processes. [default: one for each core]")
+@click.option(
+    "--ray", metavar="ADDRESS", help="Serve from the nodes of this Ray cluster: auto, or HOST:PORT."
+)
+@click.option("--ray-label", metavar="KEY=VALUE", help="Use the Ray nodes with this label. [default: no GPU]")
 @click.version_option(package_name="loader-server")
 @click.pass_context
-def main(context: click.Context, config: str | None, address: str | None, workers: str | None) -> None:
+def main(
+    context: click.Context,
+    config: str | None,
+    address: str | None,
+    workers: str | None,
+    ray: str | None,
+    ray_label: str | None,
+) -> None:
     """Decode and augment images once, and stream batches to any number of PyTorch trainers.
 
     With --config and no command, serve until Ctrl-C or SIGTERM.
@@ -59,5 +70,12 @@ def main(context: click.Context, config: str | None, address: str | None, worker
         raise click.UsageError(
             "Give --config FILE, or a command. `loader-server init FOLDER` writes a config."
         )
+    if ray_label is not None and ray is None:
+        raise click.UsageError("--ray-label needs --ray.")
     settings = read_config(config, address=address, workers=workers)
+    if ray is not None:
+        from loader_server.cluster.command import run_cluster  # Ray is optional, and slow to import.
+
+        run_cluster(settings, ray, ray_label, lambda line: click.echo(printable(line)))
+        return
     run_front(settings, lambda report: click.echo(printable(ready_line(report))))
