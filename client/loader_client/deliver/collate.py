@@ -36,7 +36,7 @@ class Collator:
             return batch
         return lambda: _attach(batch(), torch.from_numpy(indices))
 
-    def _stack(self, columns: list[Column], indices: Indices, where: str) -> Later:
+    def _stack(self, columns: list[Column], indices: Indices, where: str, zipped: bool = False) -> Later:
         layout = columns[0].layout
         if layout.kind == "each":
             return _samples(columns, self.placement)
@@ -45,17 +45,17 @@ class Collator:
                 self._refuse(columns, column, indices, where)
         if layout.kind == "value":
             values = [value for column in columns for value in column.data]
-            return lambda: values
+            return lambda: tuple(values) if zipped else values  # As `default_collate` leaves them.
         if layout.kind not in BRANCHES:
             dtype = layout.dtype
             if any(column.layout.dtype != dtype for column in columns):
                 dtype = np.result_type(*(column.data for column in columns)).name  # type: ignore[assignment]
             erased = np.concatenate([c.children[0].data for c in columns]) if layout.children else None
             return self.placement.stack([column.data for column in columns], dtype, layout.finish, erased)
-        items = [
-            self._stack([_child(column, layout, number) for column in columns], indices, f"{where}[{key!r}]")
-            for number, key in enumerate(layout.keys or range(len(layout.children)))
-        ]
+        items = []
+        for number, key in enumerate(layout.keys or range(len(layout.children))):
+            children = [_child(column, layout, number) for column in columns]
+            items.append(self._stack(children, indices, f"{where}[{key!r}]", zipped=layout.kind != "dict"))
         if layout.kind == "tuple":
             return lambda: [item() for item in items]
         return lambda: branch(layout, [item() for item in items])
