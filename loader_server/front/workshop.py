@@ -59,7 +59,7 @@ class Workshop:
             chunk.slab = self._arena.lend(room + _SLAB_SLACK)
             what = (group.dataset, group.field_name, group.seed, chunk.epoch, chunk.keys)
             task = Task(*what, self.visit, chunk.slab, self._verdict(chunk))
-            self.pool.assign(free[0], chunk, task)
+            self.pool.assign(free[0], chunk, task, suspect=(chunk.epoch, chunk.keys[0]) in group.strikes)
 
     def tidy(self, idle: bool) -> None:
         """Follow the machine's free memory, and give back pages that nothing uses."""

@@ -57,6 +57,8 @@ class _Loader(Generic[W]):
     """Seconds for which it has owed an answer."""
     fault: str = "crashed"
     killed: bool = False
+    wary: bool = False
+    """Its last task may hang it, so nothing is queued behind that."""
 
 
 class Pool(Generic[W]):
@@ -82,11 +84,13 @@ class Pool(Generic[W]):
 
     def free_loaders(self) -> list[_Loader[W]]:
         """The loaders with the least to do, if they can take more."""
-        usable = [loader for loader in self._loaders.values() if loader.pid and not loader.killed]
+        alive = (loader for loader in self._loaders.values() if loader.pid and not loader.killed)
+        usable = [loader for loader in alive if not (loader.wary and loader.work)]
         least = min((len(loader.work) for loader in usable), default=_DEPTH)
         return [loader for loader in usable if len(loader.work) == least < _DEPTH]
 
-    def assign(self, loader: _Loader[W], work: W, task: Task) -> None:
+    def assign(self, loader: _Loader[W], work: W, task: Task, *, suspect: bool) -> None:
+        loader.wary = suspect
         loader.work.append(work)
         loader.channel.send(task)
 
