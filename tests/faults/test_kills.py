@@ -5,12 +5,14 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 
 import psutil
 import pytest
 
 import loader_server
 from benchmarks.chaos import BLOWS, chaos, plan_blows
+from benchmarks.soak import soak, trend
 from loader_client import LoaderError, LoaderTimeout, RemoteDataset
 from loader_client.receive import link
 from loader_server.probe import ask_report
@@ -130,7 +132,21 @@ def test_a_frozen_server_is_named_in_the_time_out_and_used_again_when_it_thaws(
         assert stream_digest(data) == stream_digest(undisturbed[1])
 
 
-def test_a_frozen_trainer_blocks_nobody_goes_on_afterwards_and_can_be_interrupted(victim, undisturbed):
+def test_ctrl_c_ends_a_wait_and_the_state_resumes_exactly(victim, undisturbed):
+    front, seen = psutil.Process(victim.pid), []
+    ctrl_c = threading.Timer(1, signal.pthread_kill, (threading.get_ident(), signal.SIGINT))
+    with connect(victim.address) as data:
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                seen.extend(stream_with(data, {1: lambda: (front.suspend(), ctrl_c.start())}))
+        finally:
+            ctrl_c.cancel()
+            front.resume()
+        data.load_state_dict(data.state_dict())
+        assert stream_digest([*seen, *data]) == stream_digest(undisturbed[0])
+
+
+def test_a_frozen_trainer_blocks_nobody_goes_on_afterwards_and_exits_without_a_server(victim, undisturbed):
     front = psutil.Process(victim.pid)
     with subprocess.Popen(
         [sys.executable, "-c", TRAINER, victim.address], stdout=subprocess.PIPE, text=True
@@ -151,6 +167,13 @@ def test_a_frozen_trainer_blocks_nobody_goes_on_afterwards_and_can_be_interrupte
         finally:
             front.resume()
             child.kill()
+
+
+def test_the_soak_reads_both_sides_and_tells_growth_from_warming_up():
+    trends, _ = soak(seconds=1, pause=0.05)
+    assert len(trends) == 12 and all(each.late > 0 for each in trends)
+    assert trend("front", "MB", [10, 50, 90, 90, 91, 90, 92, 91]).flat
+    assert not trend("front", "descriptors", list(range(20))).flat
 
 
 def test_chaos_in_short():
