@@ -78,7 +78,7 @@ class InProcess:
     def runs(self, indices=None, seed=0, epoch=0, visit=0):
         """What the loader would report: packed runs, and a `Failure` for each bad sample."""
         indices = np.arange(self.source.size) if indices is None else np.array(indices)
-        packer = Packer(memoryview(b""))
+        packer = Packer(memoryview(bytearray()))
         packer.pack(self.dataset.makers[""].make(Keys(seed, epoch, np.arange(len(indices)), indices, visit)))
         return packer.runs
 

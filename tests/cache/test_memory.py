@@ -120,7 +120,7 @@ def test_memory_given_back_in_the_middle_of_a_chunk_spoils_no_sample(photos, mon
     task = Task("train", "", 0, 0, [n << INDEX_BITS | n for n in range(20)], 0, slice(0, 0), "")
 
     def perform():
-        return loader._perform(task, cached.library, cached.dataset, memoryview(b"")).runs
+        return loader._perform(task, cached.library, cached.dataset, memoryview(bytearray())).runs
 
     expected, pack = perform(), Packer.pack
 
