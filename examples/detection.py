@@ -1,0 +1,68 @@
+"""Trains torchvision's Faster R-CNN for a few steps on made-up pictures of shapes, listed in COCO's format.
+
+python examples/detection.py
+"""
+
+import json
+import random
+import tempfile
+from pathlib import Path
+
+import torch
+from PIL import Image, ImageDraw
+from torchvision.models.detection import fasterrcnn_mobilenet_v3_large_320_fpn
+
+import loader_server
+from loader_client import RemoteDataset
+
+SHAPES = {10: "rectangle", 20: "ellipse"}
+
+
+def make_data(folder: Path) -> None:
+    chooser, images, objects = random.Random(0), [], []
+    for number in range(16):
+        image = Image.new("RGB", (chooser.randint(100, 140), 100), "grey")
+        for category in chooser.sample(list(SHAPES), chooser.randint(0, 2)):  # Some pictures hold nothing.
+            x, y, side = chooser.randrange(50), chooser.randrange(50), chooser.randint(30, 50)
+            getattr(ImageDraw.Draw(image), SHAPES[category])((x, y, x + side - 1, y + side - 1), "orange")
+            objects.append({"image_id": number, "category_id": category, "bbox": [x, y, side, side]})
+        image.save(folder / f"{number}.jpg")
+        images.append(
+            {"id": number, "file_name": f"{number}.jpg", "width": image.width, "height": image.height}
+        )
+    categories = [{"id": category, "name": name} for category, name in SHAPES.items()]
+    coco = {"images": images, "annotations": objects, "categories": categories}
+    (folder / "instances.json").write_text(json.dumps(coco))
+
+
+def train(folder: Path) -> None:
+    dataset = {
+        "source": {"type": "coco", "images": str(folder), "annotations": str(folder / "instances.json")},
+        # The model resizes and normalises for itself.
+        "transforms": [{"ColorJitter": {"brightness": 0.3}}, "RandomHorizontalFlip", "ToTensor"],
+    }
+    with (
+        loader_server.start({"workers": 1, "datasets": {"train": dataset}}) as server,
+        RemoteDataset(server.address, batch_size=2, shuffle=True) as batches,
+    ):
+        model = fasterrcnn_mobilenet_v3_large_320_fpn(
+            weights_backbone=None,
+            num_classes=len(batches.classes),
+            min_size=100,
+            max_size=160,
+            box_batch_size_per_image=16,
+        )
+        optimizer = torch.optim.SGD(model.parameters(), 5e-3, momentum=0.9)
+        for step, (images, targets) in enumerate(batches):
+            loss = sum(model(images, targets).values())
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            print(f"step {step}: loss {loss.item():.3f}")
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as temporary:
+        make_data(Path(temporary))
+        train(Path(temporary))
