@@ -11,8 +11,8 @@ from loader_server.demo.shapes import draw_shapes
 from loader_server.errors import ServerError
 from loader_server.front.running import ready_line
 from loader_server.launch import start
-from loader_server.offline.survey import find_splits
 from loader_server.probe import ask_report
+from loader_server.starter.tree import split_folders, unwrapped
 
 _PICTURES = 800
 _STRETCHES = 6
@@ -33,7 +33,7 @@ def command(folder: Path | None, steps: int) -> None:
         if folder is None:
             say(f"Drawing {_PICTURES} pictures of circles, squares, stars and triangles.")
             draw_shapes(folder := Path(scratch), _PICTURES)
-        _demonstrate(find_splits(folder).get("train", folder), steps)
+        _demonstrate(next(iter(split_folders(unwrapped(folder)).values())), steps)
     say("\nNext, on your own data: loader-server init FOLDER")
 
 

@@ -14,8 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loader_server import machine
-from loader_server.config.model import Settings
+from loader_server.config.model import Config, Settings
+from loader_server.pipeline.images import ImageMaker
+from loader_server.pipeline.library import Dataset, Library
 from loader_server.pool.lifetime import depend_on
+from loader_server.pool.orders import Failure
 
 T = TypeVar("T")
 
@@ -24,11 +27,13 @@ _BLOCK = 32
 _TICK_SECONDS = 0.1
 
 
-@dataclass(frozen=True)
-class Lost:
-    """Stands for the result of a sample that took its worker down. The text goes on from the sample's name."""
-
-    what: str
+def open_library(config: Config) -> Library:
+    """Make this process fit to build datasets as a server does, and then to fork."""
+    os.chdir(config.base)
+    os.environ["OMP_NUM_THREADS"] = os.environ["RAYON_NUM_THREADS"] = (
+        "1"  # Thread pools do not survive a fork.
+    )
+    return Library(config)
 
 
 @dataclass
@@ -41,18 +46,16 @@ class _Worker:
 
 
 class Crew(Generic[T]):
-    def __init__(
-        self, settings: Settings, visit: Callable[[int], T], read_ahead: Callable[[list[int]], None] | None
-    ) -> None:
+    def __init__(self, dataset: Dataset, settings: Settings, visit: Callable[[int], T]) -> None:
+        self._dataset = dataset
         self._size = machine.cores() if settings.workers == "auto" else settings.workers
         self._timeout = settings.sample_timeout
         self._visit = visit
-        self._read_ahead = read_ahead
         self._workers: dict[Connection, _Worker] = {}
 
-    def run(self, samples: int) -> Generator[tuple[int, T | Lost], None, None]:
+    def run(self) -> Generator[tuple[int, T | Failure], None, None]:
         """Each index with its result, in no set order. Closing the generator ends the workers."""
-        indices = np.arange(samples)
+        indices = np.arange(self._dataset.source.size)
         try:
             for number in range(self._size):
                 self._start(indices[indices // _BLOCK % self._size == number])
@@ -62,7 +65,7 @@ class Crew(Generic[T]):
             for pipe in list(self._workers):
                 self._end(pipe)
 
-    def _turn(self) -> Generator[tuple[int, T | Lost], None, None]:
+    def _turn(self) -> Generator[tuple[int, T | Failure], None, None]:
         began = time.monotonic()
         ready = wait(list(self._workers), _TICK_SECONDS)
         # Capped, so that being suspended does not count as a hang.
@@ -76,7 +79,9 @@ class Crew(Generic[T]):
                     self._start(worker.todo[1:])
                     yield (
                         index,
-                        Lost(f"hung for {self._timeout:g} s. If it is only slow, raise sample_timeout."),
+                        self._lost(
+                            index, f"hung for {self._timeout:g} s. If it is only slow, raise sample_timeout."
+                        ),
                     )
                 continue
             try:
@@ -88,12 +93,16 @@ class Crew(Generic[T]):
                     continue
                 self._start(worker.todo[1:])
                 how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-                yield index, Lost(f"crashed its worker twice ({how}).")
+                yield index, self._lost(index, f"crashed its worker twice ({how}).")
                 continue
             worker.todo, worker.second_try, worker.silent = worker.todo[1:], False, 0.0
             if not len(worker.todo):
                 self._end(pipe)
             yield index, result
+
+    def _lost(self, index: int, what: str) -> Failure:
+        name = self._dataset.source.name(index)
+        return Failure(f"{self._dataset.offer.info.name}: {name} {what}", replaceable=False)
 
     def _start(self, todo: NDArray[np.int64], second_try: bool = False) -> None:
         if len(todo):
@@ -118,7 +127,7 @@ class Crew(Generic[T]):
         os.register_at_fork(after_in_child=pipe.close)  # Its closing is how the parent learns of a crash.
         for start in range(0, len(todo), _BLOCK):
             block: list[int] = todo[start : start + _BLOCK].tolist()
-            if self._read_ahead:
-                self._read_ahead(block)
+            if isinstance(maker := self._dataset.makers[""], ImageMaker):
+                maker.reader.read_ahead(block)
             for index in block:
                 pipe.send(self._visit(index))

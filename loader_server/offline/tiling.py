@@ -9,9 +9,9 @@ from typing import Literal
 from loader_server.config.model import Config
 from loader_server.decode import libjpeg
 from loader_server.errors import ServerError
-from loader_server.offline.crew import Crew, Lost
+from loader_server.offline.crew import Crew, open_library
 from loader_server.pipeline.images import ImageMaker
-from loader_server.pipeline.library import Library
+from loader_server.pipeline.library import Dataset
 from loader_server.pipeline.reading import tile_record
 from loader_server.pool.orders import Failure
 from loader_server.sources.base import Source
@@ -31,15 +31,16 @@ class Tiling:
 
     name: str
     config: Config
+    dataset: Dataset
     maker: ImageMaker
 
     @property
     def size(self) -> int:
-        return self.maker.reader.source.size
+        return self.dataset.source.size
 
     def run(self, advance: Callable[[], None]) -> Tally:
-        tally, reader = Tally(), self.maker.reader
-        with closing(Crew(self.config.settings, self._visit, reader.read_ahead).run(self.size)) as results:
+        tally = Tally()
+        with closing(Crew(self.dataset, self.config.settings, self._visit).run()) as results:
             for index, result in results:
                 if isinstance(result, OSError):
                     raise ServerError(
@@ -47,9 +48,7 @@ class Tiling:
                         "It takes about as much room as the JPEGs. Make room or move cache.dir, then run "
                         "prepare again; what is stored so far is kept."
                     )
-                if isinstance(result, Lost):
-                    tally.bad[index] = f"{self.name}: {reader.source.name(index)} {result.what}"
-                elif isinstance(result, Failure):
+                if isinstance(result, Failure):
                     tally.bad[index] = result.message
                 else:
                     tally.outcomes[result] += 1
@@ -87,14 +86,15 @@ def tilings(config: Config, names: list[str]) -> Iterator[Tiling]:
         raise ServerError(
             "The tile store needs the libjpeg-turbo in Pillow's wheel. Install Pillow with pip."
         )
-    library, seen = Library(config), set[Source]()
+    library, seen = open_library(config), set[Source]()
     for name in names:
-        maker = library.dataset(name).makers[""]
-        if isinstance(maker, ImageMaker) and maker.reader.source not in seen:
+        dataset = library.dataset(name)
+        maker = dataset.makers[""]
+        if isinstance(maker, ImageMaker) and dataset.source not in seen:
             assert maker.reader.store
             if not maker.reader.store.writable:
                 raise ServerError(
                     f"The tile store in {config.settings.cache.dir} is read-only for this user."
                 )
-            seen.add(maker.reader.source)
-            yield Tiling(name, config, maker)
+            seen.add(dataset.source)
+            yield Tiling(name, config, dataset, maker)
