@@ -90,27 +90,21 @@ class Dispatcher:
             raise LoaderError(f"The server at {piece.link.address} sent the wrong number of samples.")
         del self._pieces[batch.id]
         ticket.shared += batch.shared
-        if not any(run.bad for run in batch.runs):
-            if doubt:
-                self._warn(
-                    doubt.address,
-                    f"The server at {doubt.address} fails where another does not: {doubt.reason}",
-                )
-            if not ticket.guess:
-                self._pace.answered(piece.link.address, now - piece.sent)
+        bad: dict[int, str] = {}
         for run in batch.runs:
             slots, remaining = remaining[: run.count], remaining[run.count :]
-            if not run.bad:
-                ticket.fill(slots, run)
-            elif self._may_doubt(piece):
-                self._unsent.append(_Need(ticket, slots, _Doubt(piece.link.address, run.bad)))
-            elif ticket.replaced.get(int(slots[0]), 0) < _MAX_REPLACEMENTS:
-                self._warn(run.bad, f"{run.bad} Another sample takes its place.")
-                ticket.replace(int(slots[0]))
-                self._unsent.append(_Need(ticket, slots))
+            if run.bad:
+                bad[int(slots[0])] = run.bad
             else:
-                self._fail(ticket, SampleError(f"{run.bad} No good sample was found to replace it."))
-                return
+                ticket.fill(slots, run)
+        if bad:
+            self._ask_again(piece, bad)
+            return
+        if doubt:
+            text = f"The server at {doubt.address} fails where another does not: {doubt.reason}"
+            self._warn(doubt.address, text)
+        if not ticket.guess:
+            self._pace.answered(piece.link.address, now - piece.sent)
 
     def refused(self, number: int, refusal: Refusal) -> None:
         if not (piece := self._pieces.pop(number, None)):
@@ -148,6 +142,20 @@ class Dispatcher:
 
     def _may_doubt(self, piece: _Piece) -> bool:
         return not piece.need.doubt and bool(self._fleet.serving().keys() - {piece.link.address})
+
+    def _ask_again(self, piece: _Piece, bad: dict[int, str]) -> None:
+        """All bad slots of an answer go in one request, since a server holds only so many."""
+        ticket, slots = piece.need.ticket, np.array([*bad])
+        if self._may_doubt(piece):
+            self._unsent.append(_Need(ticket, slots, _Doubt(piece.link.address, bad[slots[0]])))
+            return
+        for slot, reason in bad.items():
+            if ticket.replaced.get(slot, 0) >= _MAX_REPLACEMENTS:
+                self._fail(ticket, SampleError(f"{reason} No good sample was found to replace it."))
+                return
+            self._warn(reason, f"{reason} Another sample takes its place.")
+            ticket.replace(slot)
+        self._unsent.append(_Need(ticket, slots))
 
     def _send(self, need: _Need, servers: dict[str, list[Link]], now: float) -> None:
         ticket, slots, doubt = need

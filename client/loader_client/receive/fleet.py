@@ -65,7 +65,9 @@ class Fleet:
             self._first_welcome = self._first_welcome or now
         link.welcome, link.trouble = welcome, "it lists no members yet"
         lanes = self._lanes[link.address]
-        lanes += [self._link(link.address) for _ in range(len(lanes), min(welcome.lanes, MAX_LANES))]
+        # One at a time: ZeroMQ gives connections that arrive together to the same one of the server's threads.
+        if len(lanes) < min(welcome.lanes, MAX_LANES):
+            lanes.append(self._link(link.address))
         self.learn(link, welcome.members)
 
     def learn(self, link: Link, members: list[str]) -> None:
