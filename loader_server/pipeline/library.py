@@ -1,5 +1,6 @@
 """Builds every dataset of a config: its source, its steps, and the caches that they share."""
 
+import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -93,6 +94,7 @@ class Library:
         )  # fmt: skip
         with _blaming(name):
             makers[""] = self._maker(name, source)
+        _give_back_heap()
         return Dataset(source, makers, Offer(info, source.min_chunk, watched))
 
     def _maker(self, name: str, source: Source) -> Maker:
@@ -122,6 +124,12 @@ def _blaming(name: str) -> Iterator[None]:
         if str(error).startswith("datasets."):
             raise
         raise ServerError(f"datasets.{name}: {error}") from None
+
+
+def _give_back_heap() -> None:
+    """glibc would keep what building a large index has freed, which is about as much as the index."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _libraries() -> str:
