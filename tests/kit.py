@@ -89,9 +89,8 @@ class InProcess:
             if isinstance(run, Failure):
                 samples.append(run)
             else:
-                samples += samples_of(
-                    [Run(run.samples, run.layout, list(map(memoryview, run.arrays)), run.values)], None
-                )()
+                arrays = [memoryview(b"" if isinstance(array, slice) else array) for array in run.arrays]
+                samples += samples_of([Run(run.samples, run.layout, arrays, run.values)], None)()
         return samples
 
 
