@@ -5,6 +5,7 @@ opens a fresh socket and greets again.
 """
 
 import contextlib
+import itertools
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,6 +25,7 @@ _RETRY_SECONDS = 0.1
 _PATIENCE_SECONDS = 10 * BEAT_SECONDS
 _REJECTIONS = 5
 """A server that dies during the handshake looks like one that rejects the key, but not this often."""
+_numbers = itertools.count()
 
 
 class Link:
@@ -34,6 +36,8 @@ class Link:
         self.trouble = NO_ANSWER
         self._context = context
         self._key_file = key_file
+        # ZeroMQ would give links that open in the same instant to one I/O thread.
+        self._affinity = 1 << next(_numbers) % int(context.get(zmq.IO_THREADS))
         self.sockets: list[zmq.Socket[bytes]] = []
         """The connection and its monitor, or nothing while the link rests."""
         self._deadline = 0.0
@@ -101,6 +105,7 @@ class Link:
         socket = self._context.socket(zmq.DEALER)
         socket.sndhwm = socket.rcvhwm = 0  # What is in flight is bounded by the prefetch.
         socket.reconnect_ivl = -1
+        socket.affinity = self._affinity
         socket.ipv6 = "[" in self.address
         if self.address.startswith(ENCRYPTED):
             for option, value in self._key().client_options().items():
