@@ -1,5 +1,7 @@
 """Samples that raise, crash, hang, or cannot be read for a while."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 import loader_server
@@ -50,7 +52,6 @@ def test_a_passing_fault_costs_only_time(moody, order, faults):
     ("fault", "problem"),
     [
         ("crash", "crashed its loader 4 times"),
-        ("hang", "hung its loader 4 times for 1 s. If it is only slow, raise sample_timeout"),
         ("eio", "could not be read for .*Input/output error"),
     ],
 )
@@ -70,6 +71,26 @@ def test_an_exception_arrives_with_its_traceback_and_costs_no_loader(moody, orde
     with pytest.raises(SampleError, match=f"(?s)^raise: sample 3 raised.*{problem}.*on_error: replace"):
         read(moody, "raise")
     assert moody.status()["restarts"] == restarts
+
+
+def test_a_sample_that_always_hangs_is_named_and_others_are_served_meanwhile(moody, order):
+    order(17, "hang always")
+    with ThreadPoolExecutor(1) as pool:
+        stuck, passes = pool.submit(read, moody, "replace", [17]), 0
+        while not stuck.done():
+            assert read(moody, "raise", EVERYTHING[18:]) == (EVERYTHING[18:], 0)
+            passes += 1
+    with pytest.raises(
+        SampleError, match=r"^replace: sample 17 .*hung its loader 4 times.*raise sample_timeout"
+    ):
+        stuck.result()
+    assert passes > 8  # Queued behind the hanging sample, each pass would last until a loader is killed.
+
+
+def test_thousands_of_replacements_in_one_batch(moody, order):
+    order(4, "raise always")
+    seen, replaced = read(moody, "replace", [4, 5, 6] * 2000, batch_size=6000)
+    assert (len(seen), set(seen), replaced) == (6000, {5, 6}, 2000)
 
 
 def test_bad_samples_are_replaced_alike_for_everyone_and_counted(moody, order, caplog):
