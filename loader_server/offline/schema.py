@@ -74,7 +74,7 @@ def _with_nested_steps(value: Any) -> Any:
 
 
 def _or_variable(schema: Schema) -> Schema:
-    notes = {key: schema.pop(key) for key in ("default", "description") if key in schema}
+    notes: Schema = {key: schema.pop(key) for key in ("default", "description") if key in schema}
     choices = schema["anyOf"] if list(schema) == ["anyOf"] else [schema]
     if {"type": "string"} in choices or {} in choices:
         return {**schema, **notes}

@@ -64,7 +64,7 @@ def _small_size(source: dict[str, Any]) -> list[int] | None:
     for path in itertools.islice(images(source["root"]), 50) if "root" in source else ():
         with contextlib.suppress(OSError, ValueError), Image.open(path) as image:
             sizes.add(image.size)
-    return list(sizes.pop()[::-1]) if len(sizes) == 1 and max(*sizes) <= _SMALL else None
+    return list(sizes.pop()[::-1]) if len(sizes) == 1 and max(min(sizes)) <= _SMALL else None
 
 
 def _portable(value: Any, base: Path) -> Any:

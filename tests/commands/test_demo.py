@@ -1,6 +1,9 @@
 import os
 import re
 
+import torch
+
+from tests.commands.cli import call
 from tests.kit import command_line, make_folder
 
 
@@ -14,13 +17,15 @@ def test_the_demo_learns_shares_and_leaves_nothing(tmp_path):
     assert not list(tmp_path.glob("loader*"))
 
 
-def test_the_demo_takes_the_training_split_of_a_folder(tmp_path):
+def test_the_demo_takes_the_training_split_of_a_folder(tmp_path, request):
+    threads = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(threads))
     make_folder(tmp_path / "train", 33)
     make_folder(tmp_path / "val", 6)
-    done = command_line("demo", tmp_path, "--steps", 6)
-    assert done.returncode == 0 and "train (33 samples)" in done.stdout, done.stderr
+    done = call("demo", tmp_path, "--steps", 6)
+    assert done.exit_code == 0 and "train (33 samples)" in done.stdout, done.stderr
 
 
 def test_the_demo_needs_classes(photos):
-    done = command_line("demo", photos / "class0")
-    assert done.returncode == 1 and "a subfolder for each of two or more classes" in done.stderr
+    done = call("demo", photos / "class0")
+    assert done.exit_code == 1 and "a subfolder for each of two or more classes" in done.stderr
