@@ -117,7 +117,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument(
-        "--pause", type=float, default=0, help="seconds after each batch; 0.15 takes about a tenth of a core"
+        "--pause", type=float, default=0, help="seconds after each batch; 0.25 takes about a tenth of a core"
     )
     options = parser.parse_args()
     trends, summary = soak(60 * options.minutes, options.pause)
