@@ -23,6 +23,7 @@ from benchmarks.data import open_data, read_through
 from benchmarks.usage import cpu_seconds
 from benchmarks.workloads import WORKLOADS
 from loader_client import RemoteDataset
+from loader_client.receive import fleet
 
 CURVE, PLAIN = "tcp://127.0.0.1:0", "tcp+plain://127.0.0.1:0"
 WAITING = {
@@ -42,6 +43,8 @@ class Setup(NamedTuple):
     """The servers' process ids."""
     baseline: str = ""
     target: float = 0.0
+    lanes: int = fleet.MAX_LANES
+    """The most connections that the trainer may open to a server."""
 
 
 class Bench(contextlib.ExitStack):
@@ -129,20 +132,20 @@ def delay_waiting(bench: Bench) -> Iterator[Setup]:
 
 
 def wire(bench: Bench) -> Iterator[Setup]:
-    plain, curve, cold = bench.photo_servers(
-        {"address": PLAIN}, {"address": CURVE}, {"address": CURVE, "cache": {"memory": 0}}
-    )
+    uncached = {"address": CURVE, "cache": {"memory": 0}}
+    plain, second, curve, cold = bench.photo_servers(*[{"address": PLAIN}] * 2, {"address": CURVE}, uncached)
     yield Setup("local socket", [plain.address], [plain.pid])
     yield over("plain", [plain], "local socket")
+    yield over("plain, 2 servers", [plain, second], "local socket")
     yield over("CURVE", [curve], "local socket")
     yield over("CURVE, no cache", [cold], "local socket")
 
 
 def lanes(bench: Bench) -> Iterator[Setup]:
     """A server asks for one connection for every 8 loaders."""
-    one, four = bench.photo_servers(*({"address": CURVE, "workers": workers} for workers in (8, 25)))
-    yield over("CURVE, 1 connection", [one])
-    yield over("CURVE, 4 connections", [four], "CURVE, 1 connection")
+    large = bench.photo_servers({"address": CURVE, "workers": 25})
+    yield over("CURVE, 1 connection", large)._replace(lanes=1)
+    yield over("CURVE, 4 connections", large, "CURVE, 1 connection")
 
 
 CASES: dict[str, Callable[[Bench], Iterator[Setup]]] = {
@@ -156,6 +159,7 @@ def thread_seconds(pids: list[int]) -> dict[int, float]:
 
 def measure(setup: Setup, seconds: float) -> list[float]:
     """One value for each of `COLUMNS`. The clock starts once the prefetched batches have been taken."""
+    fleet.MAX_LANES = setup.lanes
     groups = [os.getpid()], setup.fronts
     loaders = [child for pid in setup.fronts for child in psutil.Process(pid).children(recursive=True)]
     with RemoteDataset(setup.addresses, batch_size=BATCH, shuffle=True, seed=next(_seeds)) as dataset:

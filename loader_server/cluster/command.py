@@ -42,7 +42,7 @@ def run_cluster(config: Config, cluster: str, label: str | None, on_ready: Calla
         caught: list[int] = []
         for number in (signal.SIGINT, signal.SIGTERM):  # Only now, since Ray sets a handler of its own.
             signal.signal(number, lambda number, frame: caught.append(number))
-        host = ray.util.get_node_ip_address()
+        host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         address = settings.address or f"{scheme}{f'[{host}]' if ':' in host else host}:{_DEFAULT_PORT}"
         # This holds the config's lock, so the crew below never clears up after a command that is still alive.
         directory = stack.enter_context(contextlib.closing(Directory(config, address, key, modules.named)))
@@ -56,7 +56,7 @@ def run_cluster(config: Config, cluster: str, label: str | None, on_ready: Calla
         ready = False
         news: set[str] = set()
         while not caught:
-            crew.tick(choice.among(ray.nodes()))
+            crew.tick(choice.among(ray.nodes()))  # type: ignore[no-untyped-call]
             posts = list(crew.posts.values())
             directory.roll = roll = _call_roll(posts) if posts else Roll([], [choice.explain_none()])
             if not ready and posts and all(post.state and post.state.trouble for post in posts):

@@ -21,7 +21,7 @@ from loader_server.config.edits import file_version, find_edit
 from loader_server.config.model import Config
 from loader_server.front.gate import Gate, Peer
 
-_POLL_MS = 100
+_POLL_SECONDS = 0.1
 
 
 class Roll(NamedTuple):
@@ -57,7 +57,8 @@ class Directory:
     def _run(self) -> None:
         next_beat = 0.0
         while not self._closed:
-            for source, _ in zmq.zmq_poll([(each, zmq.POLLIN) for each in self._gate.sockets], _POLL_MS):
+            zmq.select(self._gate.sockets, [], [], _POLL_SECONDS)
+            for source in self._gate.sockets:
                 for peer, frames in self._gate.receive(source):
                     try:
                         answer = self._handle(peer, decode(frames))
