@@ -220,7 +220,7 @@ def test_stopping_the_command_removes_everything(site):
 def test_a_config_that_no_chosen_node_can_serve_is_an_error(site, tmp_path):
     config = tmp_path / "data.yaml"
     config.write_text(json.dumps({"datasets": {"train": folder_dataset(tmp_path / "nowhere")}}))
-    assert site.ray.serve(config, "--ray-label", "role=third").wait(90) == 1
+    assert site.ray.serve(config, "--ray", "auto", "--ray-label", "role=third").wait(90) == 1
     said = site.ray.log.read_text()
     assert "No node can serve" in said and "Node three" in said and "nowhere" in said
     assert "Node one" not in said and "Traceback" not in said
