@@ -9,6 +9,7 @@ import pytest
 from ruamel.yaml import YAML
 
 import loader_server
+from loader_client import RemoteDataset
 from loader_server.config.reader import read_config
 from loader_server.sources.table import parse_source
 from loader_server.transforms.table import parse_steps
@@ -62,7 +63,7 @@ def test_python_snippets_run(snippet, project, monkeypatch):
     folder, server = project
     monkeypatch.chdir(folder)
     monkeypatch.setenv("LOADER_SERVER_SOCKET_DIR", str(server.socket_dir))
-    names = {}
+    names = {"RemoteDataset": RemoteDataset}
     exec(snippet, names)
     if re.search(r"\bimages, labels\b", snippet):
         assert names["images"].shape == (len(names["labels"]), 3, 224, 224)

@@ -71,7 +71,7 @@ class Memory:
             return 0
 
     def announce_edit(self) -> None:
-        """Call with the lock held, before changing what an index says of a stored entry."""
+        """Call before changing what an index says of a stored entry."""
         self._state[_EDITS] += 1
 
     @contextmanager

@@ -21,7 +21,7 @@ def open_photo(data: bytes, apply_exif: bool, max_pixels: int) -> Photo:
     with decoding():
         image = open_image(data)
         check_size(image.height, image.width, max_pixels)
-        turned = image.getexif().get(ExifTags.Base.Orientation) if image.format == "TIFF" else None
+        turned = image.getexif().get(ExifTags.Base.Orientation, 0) if image.format == "TIFF" else 0
         pixels = to_rgb(image)
     if turned in TURNS:  # Pillow turns a TIFF as it loads it, wanted or not.
         return Decoded(pixels if apply_exif else upright(pixels, _UNDO.get(turned, turned)))

@@ -6,7 +6,7 @@ import os
 import socket
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
 import zmq
 
@@ -17,7 +17,7 @@ from loader_protocol.messages import MAX_PENDING, MAX_REQUEST_BYTES, Message
 from loader_server.errors import ServerError
 
 _READS_PER_TURN = 256
-_LOCAL_SEND_BUFFER = 4 << 20
+_LOCAL_SEND_BUFFER = 512 << 10
 _ZAP = "inproc://zeromq.zap.01"
 
 
@@ -66,7 +66,7 @@ class Gate:
     def widen(self, peer: Peer) -> None:
         """Enlarge the send buffer of the peer whose message was received last.
 
-        libzmq ignores SNDBUF on a local socket, where the default costs some 50 context switches a batch.
+        libzmq ignores SNDBUF on a local socket, and the default costs more context switches.
         """
         if peer.socket is self._routers[0]:
             with contextlib.suppress(OSError, zmq.ZMQError):
@@ -77,19 +77,23 @@ class Gate:
                     connection.detach()
 
     def send(self, peer: Peer, message: Message) -> list[zmq.MessageTracker] | None:
-        """Trackers for the frames that were not copied, or None if the peer is gone or has stopped reading."""
-        *frames, last = encode(message)
-        send, more = peer.socket.send, int(zmq.NOBLOCK | zmq.SNDMORE)
+        """Trackers that tell when it has left, or None if the peer is gone or has stopped reading."""
+        frames: list[Any] = encode(message)
+        large = [len(frame) >= zmq.COPY_THRESHOLD for frame in frames]
+        if len(frames) > 1 and not any(large):  # Copied frames count against the peer's credit too.
+            frames[0], large[0] = zmq.Frame(frames[0], track=True, copy=False), True
+        more = int(zmq.NOBLOCK | zmq.SNDMORE)
         try:
-            send(peer.identity, more)
+            peer.socket.send(peer.identity, more)
         except zmq.ZMQError:
             return None
         trackers = []
-        for frame, flags in [*((frame, more) for frame in frames), (last, zmq.NOBLOCK)]:
-            if len(frame) < zmq.COPY_THRESHOLD:
-                send(frame, flags)
+        for number, (frame, tracked) in enumerate(zip(frames, large, strict=True), start=1):
+            flags = more if number < len(frames) else zmq.NOBLOCK
+            if tracked:
+                trackers.append(peer.socket.send(frame, flags, copy=False, track=True))
             else:
-                trackers.append(send(frame, flags, copy=False, track=True))
+                peer.socket.send(frame, flags)
         return trackers
 
     def close(self) -> None:

@@ -169,6 +169,16 @@ def test_a_client_that_never_reads_is_held_to_its_allowance(peer, target):
     wait_until(lambda: not held(target))
 
 
+def test_batches_of_small_frames_count_against_the_allowance_too(peer, target):
+    with Peer(target.address, {zmq.RCVHWM: 1}) as deaf:
+        deaf.greet("train")
+        for number in range(300):
+            deaf.send(request(range(20), id=number, epoch=number))
+        wait_until(lambda: held(target)[0] >= ALLOWANCE)
+        assert held(target)[0] < ALLOWANCE + 200_000
+    wait_until(lambda: not held(target))
+
+
 def test_the_server_names_both_versions(peer):
     peer.socket.send(msgpack.packb([2, "Hello", {"new": 1}]))
     assert "version 2 and this side version 1" in peer.receive().message

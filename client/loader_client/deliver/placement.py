@@ -102,7 +102,7 @@ class Placement:
         frame = part
         while isinstance(frame.base, np.ndarray):
             frame = frame.base
-        whole = isinstance(frame.base, memoryview) and len(frame.base.obj) == part.nbytes >= _OWN_FRAME_BYTES  # type: ignore[arg-type]
+        whole = isinstance(frame.base, memoryview) and len(frame.base.obj) == part.nbytes >= _OWN_FRAME_BYTES
         plain = not self._gpu and not self._channels_last and part.dtype == dtype
         return whole and plain and part.flags.writeable and part.flags.aligned
 
