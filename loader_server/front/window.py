@@ -7,12 +7,15 @@ samples in the memory cache: making them again costs no more than the fresh page
 
 import bisect
 import math
+from collections import OrderedDict
 from collections.abc import Callable
+from itertools import islice
 
 from loader_server.front.work import Chunk, Group
 
 _BOOKKEEPING_PER_KEY = 128
 _BOOKKEEPING_PER_RUN = 2048
+_RECHECKS = 4
 _SWEEP = 32
 """Ranking every chunk is slow, so one sweep frees this fraction of the window."""
 
@@ -23,10 +26,12 @@ class Window:
         self.used = 0
         self._free = free
         self._kept: dict[Chunk, int] = {}
+        self._awaited: OrderedDict[Chunk, None] = OrderedDict()
+        """Kept only because a trainer was behind them, which may yet pass without asking."""
 
     def pin(self, chunk: Chunk) -> None:
         chunk.pins += 1
-        self.used -= self._kept.pop(chunk, 0)
+        self._take_out(chunk)
 
     def unpin(self, chunk: Chunk) -> None:
         chunk.pins -= 1
@@ -44,6 +49,9 @@ class Window:
             return
         self._kept[chunk] = charge
         self.used += charge
+        self._recheck()
+        if unwanted:
+            self._awaited[chunk] = None
         self._sweep()
 
     def resize(self, limit: int) -> None:
@@ -56,7 +64,7 @@ class Window:
             self.drop(chunk)
 
     def drop(self, chunk: Chunk) -> None:
-        self.used -= self._kept.pop(chunk, 0)
+        self._take_out(chunk)
         self.unlist(chunk)
         self._free(chunk)
 
@@ -69,6 +77,18 @@ class Window:
                 del table[key]
             if not table:
                 del chunk.group.tables[chunk.epoch]
+
+    def _take_out(self, chunk: Chunk) -> None:
+        self.used -= self._kept.pop(chunk, 0)
+        self._awaited.pop(chunk, None)
+
+    def _recheck(self) -> None:
+        """Another rank's chunks, and those answered out of turn, seem needed only for a moment."""
+        for chunk in list(islice(self._awaited, _RECHECKS)):
+            if _wait(chunk, _cursors(chunk.group)) == math.inf:
+                self.drop(chunk)
+            else:
+                self._awaited.move_to_end(chunk)
 
     def _sweep(self) -> None:
         if self.used <= self.limit:

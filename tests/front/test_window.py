@@ -59,3 +59,13 @@ def test_a_slow_trainer_costs_at_most_its_own_samples():
 
 def test_sharing_goes_on_across_the_end_of_an_epoch():
     assert batches_made(30, [range(50), range(8, 58)], batches=10) == 50
+
+
+def test_chunks_that_ranks_have_passed_do_not_pile_up():
+    simulation = Simulation(100 * BATCH_BYTES, size=400 * BATCH, checked=False)
+    ranks = [simulation.join() for _ in range(2)]
+    for step in range(400):
+        simulation.ask(ranks[step % 2], range(step * BATCH, (step + 1) * BATCH), 0)
+        simulation.run()
+    assert len(simulation.chunks) and sum(chunk.size for chunk in simulation.chunks) <= 52 * BATCH_BYTES
+    simulation.close()

@@ -136,7 +136,10 @@ def test_a_server_that_joins_with_other_data_is_left_out(pair, directory, expect
 
 
 @pytest.mark.parametrize("name", ["train", "replacing"])
-def test_a_server_that_loses_its_storage_does_not_change_the_stream(pair, copy, expected, caplog, name):
+def test_a_server_that_loses_its_storage_does_not_change_the_stream(
+    pair, copy, expected, caplog, monkeypatch, name
+):
+    monkeypatch.setattr(spread, "_LAG_SECONDS", 60)  # Its retries would get it benched before it answers.
     with load(tcp(*pair), name) as dataset:
         try:
             assert digest_while(dataset, 0, lambda: copy.rename(copy.with_name("away"))) == expected(0)
