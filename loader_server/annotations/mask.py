@@ -1,5 +1,6 @@
 """Masks, whose values are never blended."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -28,6 +29,8 @@ class Mask(Annotations):
     def resize(self, height: int, width: int) -> Self:
         rows, columns = self.values.shape[-2:]
         picked = self.values[..., _nearest(rows, height), :]
+        if picked.ndim == 2:  # NumPy picks whole rows much faster than single values.
+            return replace(self, values=cv2.transpose(cv2.transpose(picked)[_nearest(columns, width)]))
         return replace(self, values=picked.take(_nearest(columns, width), -1))
 
     def flip(self, horizontal: bool) -> Self:
@@ -73,6 +76,7 @@ def narrowest(values: Planes, fill: int) -> Planes:
     return values.astype(np.uint8 if fits else np.int32)
 
 
+@functools.lru_cache(maxsize=1024)
 def _nearest(length: int, resized: int) -> NDArray[np.intp]:
     """The pixel under each new pixel's centre. Summed step by step, as Pillow does, so that ties agree."""
     steps = np.full(resized, length / resized)

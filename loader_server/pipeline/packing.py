@@ -63,14 +63,11 @@ class Packer:
         )
 
     def _pack_stacked(self, stacked: Stacked) -> None:
-        count, height, width, channels = stacked.images.shape
-        image, labels = Finished(stacked.images[0], stacked.finish), stacked.labels
+        images, labels = stacked.images, stacked.labels
+        image = Finished(images[0], stacked.finish)
         outline = flatten(image if labels is None else (image, labels[0])).outline
-        planes = np.empty((channels, count * height, width), np.uint8)
-        _split(stacked.images.reshape(-1, width, channels), planes)
-        columns = [planes.reshape(channels, count, height, width).swapaxes(0, 1), labels]
-        arrays = [self._write_column([column]) for column in columns if column is not None]
-        self.runs.append(PackedRun(count, packed_layout(outline), arrays, []))
+        arrays = [self._write_column([column]) for column in (Finished(images), labels) if column is not None]
+        self.runs.append(PackedRun(len(images), packed_layout(outline), arrays, []))
 
     def _write_column(self, arrays: Iterable[Array]) -> slice | bytearray:
         """Write arrays end to end, in the slab if they fit."""
@@ -78,7 +75,9 @@ class Packer:
         overflow = None
         for array in arrays:
             source = array.pixels if isinstance(array, Finished) else array
-            shape = (source.shape[2], *source.shape[:2]) if isinstance(array, Finished) else source.shape
+            shape = source.shape
+            if isinstance(array, Finished):
+                shape = (*shape[:-3], shape[-1], *shape[-3:-1])
             if overflow is None and stop + source.nbytes > len(self._slab):
                 overflow = bytearray(self._slab[start:stop])
             if overflow is None:
@@ -101,7 +100,13 @@ class Packer:
 
 
 def _split(pixels: Pixels, planes: Pixels) -> None:
-    if pixels.shape[2] == 1 or not pixels.size:
-        planes[...] = pixels.transpose(2, 0, 1)
-    else:
+    """From channels last to channels first, for one image or a stack."""
+    if pixels.shape[-1] == 1 or not pixels.size:
+        planes[...] = np.moveaxis(pixels, -1, -3)
+    elif pixels.ndim == 3:
         cv2.split(pixels, list(planes))
+    else:  # To OpenCV, each image is one row.
+        count, channels = planes.shape[:2]
+        cv2.split(
+            pixels.reshape(count, -1, channels), list(planes.reshape(count, channels, -1).swapaxes(0, 1))
+        )

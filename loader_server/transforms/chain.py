@@ -71,10 +71,6 @@ class Chain:
         self._own_draws = count_draws(self._steps)
         self.draws: int = self._own_draws + count_draws(self._erasers) + sum(v.draws for v in self._views)
 
-    @property
-    def has_views(self) -> bool:
-        return bool(self._views)
-
     def __call__(self, scene: Scene, draws: Draws) -> object:
         """The finished image, or a list of views."""
         run(self._steps, scene, draws)

@@ -59,6 +59,8 @@ def test_a_trainer_beyond_the_window_gets_every_sample_all_the_same(own_server, 
 
 
 def test_64_trainers_at_once(own_server, connect):
+    with connect(own_server) as first:  # pyzmq opens some descriptors of its own at the first batch.
+        next(iter(first))
     await_no_trainers(own_server)
     front = psutil.Process(own_server.pid)
     descriptors = front.num_fds()
