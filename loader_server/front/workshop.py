@@ -63,10 +63,11 @@ class Workshop:
 
     def tidy(self, idle: bool) -> None:
         """Follow the machine's free memory, and give back pages that nothing uses."""
+        memory = machine.memory()
         if self._config.settings.cache.window == "auto":
-            allowed = machine.memory().allowance(self.window.used, _WINDOW_SHARE, _WINDOW_RESERVE)
+            allowed = memory.allowance(self.window.used, _WINDOW_SHARE, _WINDOW_RESERVE)
             self.window.resize(min(allowed, _WINDOW_MOST))
-        for start, stop in self._arena.surplus(0 if idle else min(_SPARE_BYTES, machine.memory().free // 8)):
+        for start, stop in self._arena.surplus(0 if idle else min(_SPARE_BYTES, memory.free // 8)):
             self._shared.give_back(start, stop)
 
     def built(self, offers: dict[str, Offer]) -> None:
