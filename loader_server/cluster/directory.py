@@ -13,7 +13,7 @@ from typing import NamedTuple
 import zmq
 
 from loader_protocol.addresses import local_socket
-from loader_protocol.codec import ProtocolError, decode
+from loader_protocol.codec import ProtocolError, decode_from_client
 from loader_protocol.keys import Key
 from loader_protocol.messages import BEAT_SECONDS, Beat, Bye, Hello, Message, Refusal, Status, Welcome
 from loader_protocol.report import CacheReport, Report
@@ -61,7 +61,7 @@ class Directory:
             for source in self._gate.sockets:
                 for peer, frames in self._gate.receive(source):
                     try:
-                        answer = self._handle(peer, decode(frames))
+                        answer = self._handle(peer, decode_from_client(frames))
                     except ProtocolError as error:
                         answer = Refusal("invalid", str(error))
                     if answer:
