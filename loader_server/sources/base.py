@@ -53,6 +53,12 @@ class ImageSource(Source):
     def stamp(self, index: int) -> bytes:
         """Cheap to get, and different whenever the sample's files have changed. Caches rely on it."""
 
+    def refresh(self, indices: Sequence[int], visit: int) -> None:
+        """Make `stamp` show every change to these samples from before `visit` was reached.
+
+        `visit` rises whenever a trainer connects or starts an epoch.
+        """
+
     def make_stamps_last(self) -> None:
         """The stamps will be saved, and so must also show a change between two runs of the server."""
 
