@@ -1,6 +1,5 @@
 """What becomes of an exception while a sample is made: another try, a bad sample, or an error."""
 
-import errno
 import time
 import traceback
 from collections.abc import Callable
@@ -9,13 +8,10 @@ from typing import TypeVar
 
 from loader_server.errors import BadSample, ServerError
 from loader_server.pool.orders import Failure
+from loader_server.sources.transient import is_transient
 
 T = TypeVar("T")
 
-_LASTING = frozenset({
-    errno.ENOENT, errno.EACCES, errno.EPERM, errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG,
-    errno.EINVAL,  # A seek to the offset that a damaged header gives.
-})  # fmt: skip
 _LASTING_SECONDS = 0.5
 """Even a missing file gets a moment: it may be in the middle of being replaced."""
 _FIRST_PAUSE = 0.02
@@ -42,12 +38,12 @@ class Attempts:
             waited, pause = waited + pause, min(2 * pause, self.patience / 8)
 
     def _patience_with(self, error: BaseException) -> float:
-        if _may_pass(error):
+        if is_transient(error):
             return self.patience
         return _LASTING_SECONDS if isinstance(error, FileNotFoundError) else 0
 
     def _explain(self, index: int, error: BaseException, waited: float) -> Failure:
-        passing = _may_pass(error)
+        passing = is_transient(error)
         if isinstance(error, BadSample):
             what = f"{error}."
         elif isinstance(error, ServerError):
@@ -61,10 +57,3 @@ class Attempts:
             what = f"raised {type(error).__name__} in the loader (index {index}):\n{trace}"
         message = f"{self.dataset}: {self.name(index)} {what}".encode(errors="backslashreplace").decode()
         return Failure(message, replaceable=not passing and not isinstance(error, ServerError))
-
-
-def _may_pass(error: BaseException) -> bool:
-    """Pillow raises `OSError` for damaged files too, but without an errno."""
-    if isinstance(error, ConnectionError | TimeoutError | MemoryError):
-        return True
-    return isinstance(error, OSError) and error.errno is not None and error.errno not in _LASTING
