@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import random
 import sys
 import sysconfig
 import traceback
@@ -13,11 +12,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import numpy as np
-
+from loader_protocol.generators import Generators, is_installed, scramble, set_global_seeds
 from loader_protocol.text import suggest
 from loader_server.errors import ServerError
-from loader_server.generators import Generators, is_installed, scramble
 
 __all__ = ["Generators", "blaming_user", "load_factory", "seed_globals", "source_files"]
 
@@ -87,14 +84,9 @@ def seed_globals(seed: int) -> None:
     """Seed `random`, NumPy and, if it is imported, torch from 64 bits, and keep torch to one thread."""
     # All three are Mersenne Twisters, so that equal seeds would give them equal numbers.
     mixed = scramble(seed)
-    random.seed(mixed)
-    np.random.seed(mixed >> 32)
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(
-            mixed & 0xFFFFFFFF
-        )  # `torch.manual_seed` takes 100 times as long.
-        if torch.get_num_threads() != 1:
-            torch.set_num_threads(1)
+    set_global_seeds(mixed, mixed >> 32, mixed & 0xFFFFFFFF)
+    if (torch := sys.modules.get("torch")) and torch.get_num_threads() != 1:
+        torch.set_num_threads(1)
 
 
 def _modules_folder(base: Path) -> Path:

@@ -91,6 +91,7 @@ class Library:
         info = DatasetInfo(
             name, source.size, source.fingerprint, source.content(), recipe, _libraries(),
             list(source.classes), list(source.category_ids), list(makers),
+            random=isinstance(source, SampleSource) or self._chains[name].draws > 0,
         )  # fmt: skip
         with _blaming(name):
             makers[""] = self._maker(name, source)

@@ -42,6 +42,8 @@ class DatasetInfo:
     category_ids: list[int] = field(default_factory=list)
     fields: list[str] = field(default_factory=list)
     """What can be asked for besides samples, such as "targets" and "paths"."""
+    random: bool = False
+    """Whether a sample may depend on the seed and the epoch."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""The random generators that objects own, which seeding the global ones does not reach."""
+"""Seeds the random generators that user code draws from: the global ones, and those that objects own."""
 
 import functools
 import gc
@@ -33,6 +33,14 @@ def scramble(seed: int) -> int:
 def is_installed(path: str) -> bool:
     """Whether a Python file is a library's, and not the user's own."""
     return "-packages/" in path or path.startswith((_STANDARD_LIBRARY, "<frozen "))
+
+
+def set_global_seeds(for_random: int, for_numpy: int, for_torch: int) -> None:
+    """Seed `random`, NumPy (from 32 bits) and, if it is imported, torch on the CPU."""
+    random.seed(for_random)
+    np.random.seed(for_numpy)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(for_torch)  # `torch.manual_seed` takes 100 times as long.
 
 
 class Generators:
