@@ -9,6 +9,7 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.constructor import ConstructorError, SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from loader_protocol.hashing import digest
 from loader_server.config.fields import parse
@@ -20,6 +21,7 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 MAX_BYTES = 4 << 20
 _MAX_VALUES = 1_000_000
 """YAML's aliases let a small file stand for a huge one."""
+_CHARACTERS_PER_VALUE = 100
 _VARIABLE = re.compile(r"\$(\$?)\{([^{}]*)\}")
 
 
@@ -74,7 +76,35 @@ def _explain(error: MarkedYAMLError, lines: list[bytes]) -> str:
     return problem
 
 
+def _check_count(values: int) -> int:
+    if values > _MAX_VALUES:
+        raise ServerError(
+            f"it holds more than the {_MAX_VALUES:,} values that a config may have, with its aliases and merge "
+            f"keys spelt out and each {_CHARACTERS_PER_VALUE} characters of text counted as one."
+        )
+    return values
+
+
+def _count_values(node: Node, known: dict[Node, int]) -> int:
+    """The values that a node stands for. Each node is visited once, however many aliases it has."""
+    if isinstance(node, ScalarNode):
+        return 1 + len(node.value) // _CHARACTERS_PER_VALUE
+    if node not in known:
+        if isinstance(node, MappingNode):  # A key and its value count as one.
+            inside = sum(
+                _count_values(key, known) - 1 + _count_values(item, known) for key, item in node.value
+            )
+        else:
+            inside = sum(_count_values(item, known) for item in node.value)
+        known[node] = _check_count(1 + inside)
+    return known[node]
+
+
 class _Constructor(SafeConstructor):
+    def construct_document(self, node: Any) -> Any:
+        _count_values(node, {})  # Before the merge keys are followed, since that copies what they name.
+        return super().construct_document(node)
+
     def flatten_mapping(self, node: Any) -> None:
         """ruamel does not look for a duplicate key in a mapping that has a merge key."""
         if getattr(node, "merge", None) is None:
@@ -99,9 +129,7 @@ class _Expander:
         self._values = 0
 
     def expand(self, value: Any, place: tuple[str, ...]) -> Any:
-        self._values += 1
-        if self._values > _MAX_VALUES:
-            raise ServerError(f"it holds more than the {_MAX_VALUES:,} values that a config may have.")
+        self._count(1, value if isinstance(value, str) else "")
         if isinstance(value, Mapping):
             return {key: self.expand(item, (*place, str(key))) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -112,6 +140,9 @@ class _Expander:
             )
         return value
 
+    def _count(self, values: int, text: str) -> None:
+        self._values = _check_count(self._values + values + len(text) // _CHARACTERS_PER_VALUE)
+
     def _look_up(self, name: str, place: tuple[str, ...]) -> str:
         if not name.isidentifier():
             raise ServerError(
@@ -119,6 +150,7 @@ class _Expander:
             )
         if name not in os.environ:
             raise ServerError(f"{'.'.join(place)} uses ${{{name}}}, which is not set.")
+        self._count(0, os.environ[name])
         if place[0] == "datasets" and len(place) > 1:
             self.used.setdefault(place[1], {})[name] = digest(os.environ[name])
         return os.environ[name]
