@@ -1,8 +1,10 @@
 import os
+import resource
 
 import pytest
 
 from loader_server import machine
+from loader_server.errors import ServerError
 
 MB = 1 << 20
 
@@ -53,3 +55,27 @@ def test_memory_under_version_1(root):
         "memory/memory.stat": f"total_inactive_file {10 * MB}\ntotal_active_file 0",
     }
     assert machine.memory(root("4:memory:/docker/abc", files)) == (200 * MB, 60 * MB)
+
+
+def test_strict_overcommit_limits_the_memory(tmp_path):
+    (tmp_path / "proc/sys/vm").mkdir(parents=True)
+    (tmp_path / "proc/meminfo").write_text(
+        "CommitLimit: 204800 kB\nCommitted_AS: 153600 kB\nHugePages_Total: 0\n"
+    )
+    (tmp_path / "proc/sys/vm/overcommit_memory").write_text("0\n")
+    assert machine.commit_limit(tmp_path) is None
+    (tmp_path / "proc/sys/vm/overcommit_memory").write_text("2\n")
+    assert machine.memory(tmp_path) == (200 * MB, 50 * MB)
+
+
+@pytest.mark.parametrize("kind", [resource.RLIMIT_NOFILE, resource.RLIMIT_NPROC])
+def test_automatic_workers_stay_within_the_limits(root, monkeypatch, kind):
+    monkeypatch.setattr(
+        resource, "getrlimit", lambda asked: (64 if asked == kind else resource.RLIM_INFINITY,) * 2
+    )
+    monkeypatch.setattr(machine, "_threads_in_use", lambda: 40)
+    workers = machine.cores(root("0::/", {}))
+    assert 1 < workers < 32
+    machine.check_limits(workers)
+    with pytest.raises(ServerError, match=r"`ulimit -[nu]` allows 64 "):
+        machine.check_limits(workers + 1)

@@ -16,6 +16,7 @@ from typing import Literal
 import numpy as np
 
 from loader_server import machine
+from loader_server.logs import log
 from loader_server.shared_memory import SharedFile, shared_zeros
 
 _TOP, _FLOOR, _LIMIT, _EDITS = range(4)
@@ -32,11 +33,16 @@ class Memory:
     def __init__(self, setting: int | Literal["auto"]) -> None:
         self._auto = setting == "auto"
         most = int(_SHARE * machine.memory().total) if setting == "auto" else setting
-        self._file = SharedFile.create("cache", most * _LAPS)
+        self._file = SharedFile.create("cache", most * _LAPS, mapped_writes=False)
+        if (room := len(self._file.view)) < most:
+            log.warning(
+                "`ulimit -v`, `ulimit -f` or, on macOS, the room in TMPDIR holds the memory cache to %s bytes.",
+                f"{room:,}",
+            )
         self.view = self._file.view.toreadonly()
         self._state = shared_zeros((4,), np.int64).data
         self._state[_TOP] = self._state[_FLOOR] = _ALIGNMENT  # So that offset 0 can mean "absent".
-        self._state[_LIMIT] = most
+        self._state[_LIMIT] = min(most, room)
         self.govern()
 
     @property
@@ -93,7 +99,7 @@ class Memory:
     def govern(self) -> None:
         """Follow the machine's free memory. Only the template calls this, a few times a second."""
         if self._auto:
-            self.set_limit(machine.memory().allowance(self.used, _SHARE, _RESERVE))
+            self.set_limit(min(len(self.view), machine.memory().allowance(self.used, _SHARE, _RESERVE)))
 
     def set_limit(self, limit: int) -> None:
         self._state[_LIMIT] = limit
