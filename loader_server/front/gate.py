@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import ipaddress
 import os
 import socket
 from collections.abc import Iterator
@@ -14,7 +15,9 @@ from loader_protocol.addresses import ENCRYPTED, LOCAL, endpoint
 from loader_protocol.codec import encode
 from loader_protocol.keys import Key
 from loader_protocol.messages import MAX_PENDING, MAX_REQUEST_BYTES, Message
+from loader_server import machine
 from loader_server.errors import ServerError
+from loader_server.logs import log
 
 _READS_PER_TURN = 256
 _LOCAL_SEND_BUFFER = 512 << 10
@@ -28,6 +31,7 @@ class Peer(NamedTuple):
 
 class Gate:
     def __init__(self, local: Path, address: str | None, key: Key | None, io_threads: int) -> None:
+        machine.check_limits()  # ZeroMQ aborts the process if it cannot have a thread or a descriptor.
         self.addresses = [f"{LOCAL}{local}"]
         self._key = key
         self._latest = zmq.Frame()
@@ -113,7 +117,7 @@ class Gate:
             for option, value in self._key.server_options().items():
                 router.set(option, value)
         try:
-            router.bind(_bindable(endpoint(address)))
+            router.bind(_bindable(address))
         except (zmq.ZMQError, OSError) as error:
             raise ServerError(
                 f"Cannot listen on {address}: {error.strerror}. Choose another address."
@@ -123,11 +127,30 @@ class Gate:
 
 def _bindable(address: str) -> str:
     """ZeroMQ binds to numbers and interface names, but not to host names."""
-    host, _, port = address.removeprefix(ENCRYPTED).rpartition(":")
+    host, _, port = endpoint(address).removeprefix(ENCRYPTED).rpartition(":")
     interfaces = [name for _, name in socket.if_nameindex()]
     if address.startswith(LOCAL) or host.startswith(("[", "*")) or host in interfaces:
-        return address
-    return f"{ENCRYPTED}{socket.gethostbyname(host)}:{port}"
+        return endpoint(address)
+    number = socket.gethostbyname(host)
+    if ipaddress.ip_address(number).is_loopback and not _asks_for_loopback(host):
+        # Debian's /etc/hosts gives the host's own name as 127.0.1.1, which is not what other hosts look up.
+        own = host.lower().partition(".")[0] == socket.gethostname().lower().partition(".")[0]
+        if own and address.startswith(ENCRYPTED):
+            log.warning(
+                "%s is %s on this host, which no other host can reach, so the server listens on every "
+                "interface. Trainers still need the key. To listen on one, give its IP address.", host, number,
+            )  # fmt: skip
+            return f"{ENCRYPTED}*:{port}"
+        log.warning(
+            "%s is %s on this host, so no other host can reach %s. To serve them, give an interface's IP "
+            "address, or * for every interface.", host, number, address,
+        )  # fmt: skip
+    return f"{ENCRYPTED}{number}:{port}"
+
+
+def _asks_for_loopback(host: str) -> bool:
+    """For a host that resolves to loopback: whether it is written as a number, or as a kind of localhost."""
+    return host.replace(".", "").isdigit() or "localhost" in host.lower()
 
 
 def _lock(file: TextIO) -> None:
