@@ -1,9 +1,14 @@
 """Takes a sample apart into its structure and its leaves."""
 
+import dataclasses
+import enum
 import functools
+import keyword
 import sys
 import typing
-from collections.abc import Mapping
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import PosixPath, PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +16,15 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from loader_protocol.codec import pack_layout
-from loader_protocol.samples import Dtype, Finish, Layout, Plain
+from loader_protocol.samples import DEFAULT_FACTORIES, TV_TENSORS, Dtype, Finish, Layout, Plain
 from loader_server.errors import ServerError
 from loader_server.pipeline.leaves import AsTensor, Each, Finished
 
 _DTYPES: dict[np.dtype[Any], Dtype] = {np.dtype(n): n for n in typing.get_args(Dtype) if n != "bfloat16"}
-_NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64}
+_NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
+_PATHS = {PosixPath: "Path", PurePosixPath: "PurePosixPath", PureWindowsPath: "PureWindowsPath"}
+_LEAVES = (np.generic, np.ndarray, str, AsTensor)
+_MAX_DEPTH = 64
 
 Outline = tuple[Any, ...]
 """The arguments of a `Layout`, as nested tuples, which are much quicker to make and compare."""
@@ -44,45 +52,131 @@ def _layout(outline: Outline) -> Layout:
     return Layout(kind, tuple(map(_layout, children)), *rest)
 
 
-def _walk(value: Any, arrays: list[NDArray[Any] | Finished], values: list[Plain]) -> Outline:
+def _walk(value: Any, arrays: list[NDArray[Any] | Finished], values: list[Plain], depth: int = 0) -> Outline:
     if type(value) is Finished:
         arrays.append(value)
         height, width, channels = value.pixels.shape
         erased = () if value.erased is None else (_walk(value.erased, arrays, values),)
         return ("tensor", erased, (), "", "uint8", (channels, height, width), value.finish)
-    if isinstance(value, tuple | list):
-        children = tuple([_walk(item, arrays, values) for item in value])
-        if hasattr(value, "_fields"):
-            return ("namedtuple", children, tuple(value._fields), type(value).__name__)
-        return ("tuple" if isinstance(value, tuple) else "list", children)
+    if type(value) in _NUMBERS:
+        return _number(value, _NUMBERS[type(value)], arrays)
+    if branch := _branch(value):
+        if depth == _MAX_DEPTH:
+            raise ServerError(
+                f"holds itself, or is nested more than {_MAX_DEPTH} deep. Return a flatter sample."
+            )
+        kind, items, keys, name = branch
+        return (kind, tuple([_walk(item, arrays, values, depth + 1) for item in items]), keys, name)
     if value is None or isinstance(value, str | bytes):
         values.append(value if value is None or isinstance(value, bytes) else _text(value))
         return ("value", ())
     if isinstance(value, np.generic):
         return _array("number", np.asarray(value), arrays)
     if isinstance(value, np.ndarray):
+        if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
+            raise ServerError(
+                "holds a masked array, whose mask would be lost. Return its .data and its .mask."
+            )
         return _array("ndarray", value, arrays)
-    for kind, dtype in _NUMBERS.items():
-        if isinstance(value, kind):
-            return _array("number", np.array(value, dtype), arrays)
-    if isinstance(value, Mapping):
-        return ("dict", tuple([_walk(item, arrays, values) for item in value.values()]), _keys(value))
-    if type(value) is Each:
-        return ("each", (_walk(value.value, arrays, values),))
     if type(value) is AsTensor:
         return (*_array("tensor", value.array, arrays), Finish(value.dtype) if value.dtype else None)
     if isinstance(value, Image.Image):
         return _pillow(value, arrays, values)
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-        plain = value.detach().as_subclass(torch.Tensor)
-        if plain.dtype != torch.bfloat16:
-            return _array("tensor", plain.numpy(force=True), arrays)
-        arrays.append(plain.view(torch.int16).numpy(force=True))
-        return ("tensor", (), (), "", "bfloat16", tuple(plain.shape))
+        return _tensor(torch, value, arrays, values)
+    for number, dtype in _NUMBERS.items():
+        if isinstance(value, number):
+            return _number(value, dtype, arrays)
     raise ServerError(
-        f"holds a {type(value).__name__}, which cannot be sent. Return tensors, arrays, numbers, strings, None "
-        "and Pillow images, in tuples, lists and dicts."
+        f"holds a {type(value).__name__}, which cannot be sent. Return tensors, arrays, numbers, strings, paths, "
+        "None and Pillow images, in tuples, lists, dicts and dataclasses."
     )
+
+
+def _branch(value: Any) -> tuple[str, Iterable[Any], tuple[Plain, ...], str] | None:
+    """The kind, the items, the keys and the name of a value that has parts."""
+    kind = type(value)
+    if isinstance(value, enum.Enum):
+        return ("enum", (_enum_value(value), value.name or str(value.value)), (), kind.__name__)
+    if isinstance(value, (tuple, list)):
+        if hasattr(value, "_fields"):
+            return ("namedtuple", value, tuple(value._fields), kind.__name__)
+        return ("tuple" if isinstance(value, tuple) else "list", value, (), "")
+    if isinstance(value, _LEAVES):
+        return None
+    if isinstance(value, Mapping):
+        name = kind.__name__ if kind in (OrderedDict, Counter) else ""
+        if isinstance(value, defaultdict) and isinstance(value.default_factory, type):
+            name = DEFAULT_FACTORIES.get(value.default_factory, "")
+        return ("dict", value.values(), _keys(value), name)
+    if kind is Each:
+        return ("each", (value.value,), (), "")
+    if kind in _PATHS:
+        return ("path", (str(value),), (), _PATHS[kind])
+    if dataclasses.is_dataclass(kind):
+        fields = _fields(value)
+        return ("dataclass", [getattr(value, field) for field in fields], fields, kind.__name__)
+    return None
+
+
+def _fields(value: Any) -> tuple[str, ...]:
+    """A dataclass's fields, and the public attributes that it was given besides."""
+    declared = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+    added = [name for name in getattr(value, "__dict__", ()) if not name.startswith("_")]
+    if odd := [name for name in added if not name.isidentifier() or keyword.iskeyword(name)]:
+        raise ServerError(f"holds a {type(value).__name__} with the attribute {odd[0]!r:.80}. Rename it.")
+    return tuple(dict.fromkeys(declared + added))
+
+
+def _enum_value(member: enum.Enum) -> object:
+    """Only a member that equals its value will equal the look-alike that the trainer gets."""
+    if not isinstance(member, int | float | str | bytes) or member != member.value:
+        raise ServerError(
+            f"holds {member!r:.80}, and an Enum cannot be sent. Return its .name or its .value, or make "
+            f"{type(member).__name__} an IntEnum or a StrEnum."
+        )
+    return member.value
+
+
+def _number(value: Any, dtype: type, arrays: list[NDArray[Any] | Finished]) -> Outline:
+    try:
+        return _array("number", np.array(value, dtype), arrays)
+    except OverflowError:
+        raise ServerError(
+            f"holds an integer of {value.bit_length()} bits and a sign, which int64 cannot hold. "
+            "Return it as a string, or as a numpy.uint64 if it fits."
+        ) from None
+
+
+def _tensor(torch: Any, tensor: Any, arrays: list[NDArray[Any] | Finished], values: list[Plain]) -> Outline:
+    kind = type(tensor)
+    if kind is not torch.Tensor and kind is not torch.nn.Parameter and not tensor.is_nested:
+        name = kind.__name__
+        if name not in TV_TENSORS or not kind.__module__.startswith("torchvision.tv_tensors"):
+            raise ServerError(
+                f"holds a {name}, a subclass of Tensor that the trainer cannot rebuild. Return "
+                ".as_subclass(torch.Tensor) or one of torchvision's tv_tensors, and any metadata beside it."
+            )
+        metadata = {key: getattr(tensor, key) for key in TV_TENSORS[name] if hasattr(tensor, key)}
+        if "format" in metadata:
+            metadata["format"] = metadata["format"].name
+        with torch._C.DisableTorchFunctionSubclass():  # Or `set_return_type` would keep the class.
+            plain = tensor.as_subclass(torch.Tensor)
+        return ("tv_tensor", (_walk(plain, arrays, values), _walk(metadata, arrays, values)), (), name)
+    if tensor.is_nested:
+        raise ServerError("holds a nested tensor, which cannot be sent. Return its .unbind().")
+    if tensor.layout != torch.strided:
+        raise ServerError(f"holds a {tensor.layout} tensor, which cannot be sent. Return its .to_dense().")
+    if tensor.dtype == torch.bfloat16:
+        arrays.append(tensor.detach().view(torch.int16).numpy(force=True))
+        return ("tensor", (), (), "", "bfloat16", tuple(tensor.shape))
+    try:
+        return _array("tensor", tensor.numpy(force=True), arrays)
+    except (TypeError, NotImplementedError):
+        raise ServerError(
+            f"holds a tensor of {tensor.dtype} on {tensor.device}, which cannot be sent. "
+            "Return one of an ordinary type, such as float32, on the CPU."
+        ) from None
 
 
 def _text(value: str) -> str:
@@ -92,8 +186,10 @@ def _text(value: str) -> str:
 
 def _keys(mapping: Mapping[Any, Any]) -> tuple[Plain, ...]:
     keys = tuple(key.item() if isinstance(key, np.generic) else key for key in mapping)
-    if not all(isinstance(key, Plain) for key in keys):
-        raise ServerError(f"holds a dict with the keys {list(keys)!r:.80}. Use strings or numbers as keys.")
+    if not all(-(2**63) <= key < 2**64 if isinstance(key, int) else isinstance(key, Plain) for key in keys):
+        raise ServerError(
+            f"holds a dict with the keys {list(keys)!r:.80}. Use strings or 64-bit numbers as keys."
+        )
     return keys
 
 

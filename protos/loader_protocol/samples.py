@@ -10,8 +10,24 @@ Dtype = Literal[
     "float16", "bfloat16", "float32", "float64", "complex64", "complex128",
 ]  # fmt: skip
 
-Branch = Literal["tuple", "list", "dict", "namedtuple", "each"]
+Wrapper = Literal["tv_tensor", "path", "enum"]
+"""A branch that gives a type to its first child. Any other child says more about that type."""
+Branch = Literal["tuple", "list", "dict", "namedtuple", "dataclass", "each", Wrapper]
 Leaf = Literal["tensor", "ndarray", "number", "value"]
+
+TV_TENSORS = {
+    "Image": (),
+    "Mask": (),
+    "Video": (),
+    "BoundingBoxes": ("format", "canvas_size", "clamping_mode"),
+    "KeyPoints": ("canvas_size",),
+}
+"""The classes of `torchvision.tv_tensors`, each with its metadata."""
+
+DEFAULT_FACTORIES: dict[type, str] = {
+    kind: f"defaultdict({kind.__name__})" for kind in (bool, int, float, str, list, tuple, dict, set)
+}
+"""The name of a "dict" that is a `defaultdict`, by its factory."""
 
 
 @dataclass(frozen=True, slots=True)

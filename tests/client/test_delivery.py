@@ -8,7 +8,7 @@ from torchvision.transforms import v2
 
 from loader_client import LoaderError
 from loader_client.deliver.buffers import Buffers
-from loader_client.deliver.finish import convert_on_device
+from loader_client.deliver.finish import convert_on_device, factors
 from loader_client.deliver.placement import Placement
 from loader_protocol.samples import Finish
 from tests.kit import MEAN, STD
@@ -44,7 +44,8 @@ def test_the_host_and_the_device_convert_alike(dtype):
         [pixels[:2], pixels[2:]], "uint8", finish, None
     )()
     assert on_host.dtype == getattr(torch, dtype)
-    assert torch.equal(on_host, convert_on_device(torch.from_numpy(pixels), finish))
+    on_device = convert_on_device(torch.from_numpy(pixels), finish, torch.from_numpy(factors(finish)))
+    assert torch.equal(on_host, on_device)
 
 
 def test_any_device_that_torch_knows_is_served(remote):

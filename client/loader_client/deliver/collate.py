@@ -1,5 +1,6 @@
 """Runs to a batch, shaped as `default_collate` would shape it, or by the user's `collate_fn`."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -7,13 +8,15 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from loader_client.deliver.columns import BRANCHES, Column, branch, read_run
+from loader_client.deliver.columns import BRANCHES, WRAPPERS, Column, read_run
+from loader_client.deliver.lookalikes import branch, stack_keeps_tv_tensors
 from loader_client.deliver.placement import Later, Placement
 from loader_client.errors import LoaderError
 from loader_client.order import Indices
 from loader_protocol.samples import Layout, Run
 
 _HOST = torch.device("cpu")
+_PYTHON_NUMBERS = ("bool", "int64", "float64", "complex128")
 
 
 @dataclass
@@ -40,6 +43,8 @@ class Collator:
         layout = columns[0].layout
         if layout.kind == "each":
             return _samples(columns, self.placement)
+        if any(column.layout.kind in WRAPPERS for column in columns):
+            return self._stack_wrapped(columns, indices, where, zipped)
         for column in columns:
             if column.layout is not layout and _outline(column.layout) != _outline(layout):
                 self._refuse(columns, column, indices, where)
@@ -52,13 +57,37 @@ class Collator:
                 dtype = np.result_type(*(column.data for column in columns)).name  # type: ignore[assignment]
             erased = np.concatenate([c.children[0].data for c in columns]) if layout.children else None
             return self.placement.stack([column.data for column in columns], dtype, layout.finish, erased)
-        items = []
+        items, zipped = [], layout.kind not in ("dict", "dataclass")
         for number, key in enumerate(layout.keys or range(len(layout.children))):
             children = [_child(column, layout, number) for column in columns]
-            items.append(self._stack(children, indices, f"{where}[{key!r}]", zipped=layout.kind != "dict"))
+            items.append(self._stack(children, indices, f"{where}[{key!r}]", zipped))
         if layout.kind == "tuple":
             return lambda: [item() for item in items]
         return lambda: branch(layout, [item() for item in items])
+
+    def _stack_wrapped(self, columns: list[Column], indices: Indices, where: str, zipped: bool) -> Later:
+        """Paths and text enums are listed as they are. Numbers and tensors are stacked as plain ones would be."""
+        contents = [column.children[0] if column.layout.kind in WRAPPERS else column for column in columns]
+        if all(content.layout.kind == "value" for content in contents):
+            listed = _samples(columns, self.placement)
+            return lambda: tuple(listed()) if zipped else listed()
+        stacked = self._stack(contents, indices, where)
+        if any(column.layout.kind != "tv_tensor" for column in columns):
+            return stacked
+
+        def typed() -> Any:
+            if not stack_keeps_tv_tensors():
+                return stacked()
+            kinds = [(c.layout.name, row) for c in columns for row in _rows(c.children[1], self.placement)()]
+            for index, kind in zip(indices, kinds, strict=True):
+                if kind != kinds[0]:
+                    raise LoaderError(
+                        f"{self.name}: the samples of a batch differ. {where} is {kinds[0]} at index "
+                        f"{indices[0]}, and {kind} at index {index}. Make them alike, or pass collate_fn=."
+                    )
+            return branch(columns[0].layout, [stacked(), kinds[0][1]])
+
+        return typed
 
     def _refuse(self, columns: list[Column], odd: Column, indices: Indices, where: str) -> NoReturn:
         number = next(number for number, column in enumerate(columns) if column is odd)
@@ -98,9 +127,11 @@ def _rows(column: Column, placement: Placement) -> Later:
             tensors.append(placement.stack([column.data[row : row + 1]], layout.dtype, layout.finish, erased))
         return lambda: [tensor()[0] for tensor in tensors]
     if layout.kind == "ndarray":
-        rows = [row.copy() for row in column.data]
-    else:
-        rows = column.data.tolist() if layout.kind == "number" else column.data
+        rows = [np.array(row) for row in column.data]
+    elif layout.kind == "number" and layout.dtype in _PYTHON_NUMBERS:
+        rows = column.data.tolist()
+    else:  # A float32 stays NumPy's, or `default_collate` in a `collate_fn` would widen it.
+        rows = list(column.data)
     return lambda: rows
 
 
@@ -124,5 +155,7 @@ def _describe(layout: Layout) -> str:
 
 def _attach(batch: Any, indices: torch.Tensor) -> Any:
     if isinstance(batch, dict) and "index" not in batch:
-        return {**batch, "index": indices}
+        batch = copy.copy(batch)
+        batch["index"] = indices
+        return batch
     return [*batch, indices] if isinstance(batch, list | tuple) else [batch, indices]

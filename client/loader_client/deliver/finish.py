@@ -1,6 +1,6 @@
 """The closing steps of a pipeline: float, normalise and erase. They run here so that the wire is uint8."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,27 +23,48 @@ def convert_on_host(source: NDArray[Any], out: NDArray[Any], finish: Finish) -> 
         block += shift
 
 
-def convert_on_device(tensor: torch.Tensor, finish: Finish) -> torch.Tensor:
-    dtype = getattr(torch, finish.dtype)
-    if not finish.scale:
-        return tensor.to(dtype)
-    exact = torch.promote_types(dtype, torch.float32)
-    scale, shift = (
-        torch.tensor(x, dtype=exact).view(-1, 1, 1).to(tensor.device, non_blocking=True)
-        for x in (finish.scale, finish.shift)
-    )
-    return tensor.to(exact).mul_(scale).add_(shift).to(dtype)
+def factors(finish: Finish) -> NDArray[Any]:
+    """Scale and shift for `convert_on_device`. Halves are computed in float32, so that they are rounded once."""
+    dtype = np.float64 if finish.dtype == "float64" else np.float32
+    return np.array([finish.scale, finish.shift], dtype).reshape(2, -1, 1, 1)
 
 
-def erase(images: torch.Tensor, rectangles: NDArray[Any], finish: Finish) -> None:
-    for sample, step in zip(*np.nonzero(rectangles[:, :, 2]), strict=True):
+def convert_on_device(tensor: torch.Tensor, finish: Finish, factors: torch.Tensor | None) -> torch.Tensor:
+    if factors is not None:
+        tensor = tensor.to(factors.dtype).mul_(factors[0]).add_(factors[1])
+    return tensor.to(getattr(torch, finish.dtype))
+
+
+class Patch(NamedTuple):
+    """One erased rectangle of a batch."""
+
+    region: tuple[int, slice, slice, slice]
+    fill: NDArray[np.float32]
+
+
+def draw_patches(rectangles: NDArray[Any], channels: int, finish: Finish) -> list[Patch]:
+    patches = []
+    for sample, step in np.argwhere(rectangles[:, :, 2]).tolist():
         top, left, height, width, seed = rectangles[sample, step].tolist()
-        region = images[sample, :, top : top + height, left : left + width]
-        if fill := finish.erase[step]:
-            values = np.array(fill, np.float32).reshape(-1, 1, 1)
+        if finish.erase[step]:
+            fill = np.array(finish.erase[step], np.float32).reshape(-1, 1, 1)
         else:
-            values = np.random.default_rng(seed).standard_normal(tuple(region.shape), np.float32)
-        if images.device.type == "cpu" and images.dtype != torch.bfloat16:
-            region.numpy()[...] = values
+            fill = np.random.default_rng(seed).standard_normal((channels, height, width), np.float32)
+        patches.append(
+            Patch((sample, slice(None), slice(top, top + height), slice(left, left + width)), fill)
+        )
+    return patches
+
+
+def erase_on_host(images: torch.Tensor, patches: list[Patch]) -> None:
+    for region, fill in patches:
+        if images.dtype == torch.bfloat16:  # NumPy lacks it.
+            images[region].copy_(torch.from_numpy(fill))
         else:
-            region.copy_(torch.from_numpy(values).to(images.device, non_blocking=True))
+            images.numpy()[region] = fill
+
+
+def erase_on_device(images: torch.Tensor, patches: list[Patch], fills: torch.Tensor) -> None:
+    """`fills` is on the device, and holds the fills of all the patches end to end."""
+    for patch, fill in zip(patches, fills.split([patch.fill.size for patch in patches]), strict=True):  # type: ignore[no-untyped-call]
+        images[patch.region].copy_(fill.view(patch.fill.shape))

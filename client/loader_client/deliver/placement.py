@@ -1,8 +1,10 @@
 """Where a batch's tensors go: ordinary memory, pinned memory or a device."""
 
 import contextlib
+import functools
+import inspect
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,15 @@ import torch
 from numpy.typing import NDArray
 
 from loader_client.deliver.buffers import Buffers
-from loader_client.deliver.finish import convert_on_device, convert_on_host, erase
+from loader_client.deliver.finish import (
+    convert_on_device,
+    convert_on_host,
+    draw_patches,
+    erase_on_device,
+    erase_on_host,
+    factors,
+)
+from loader_client.deliver.tensors import map_tensors
 from loader_client.errors import LoaderError
 from loader_protocol.samples import Dtype, Finish
 
@@ -41,43 +51,65 @@ class Placement:
         self._stream = torch.cuda.Stream(self._device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
         self._channels_last = channels_last
         self._buffers = Buffers()
+        self._factors: dict[Finish, Later] = {}
 
     def stack(
         self, parts: list[NDArray[Any]], dtype: Dtype, finish: Finish | None, erased: NDArray[Any] | None
     ) -> Later:
         """Join arrays along their first axis into one finished tensor. Runs on the receive thread."""
-        on_host = self._device.type == "cpu"
-        # Pinned memory would otherwise start a context on GPU 0 from this thread.
-        with torch.cuda.device(self._gpu) if self._gpu else contextlib.nullcontext():
-            tensor = self._join(parts, dtype, finish if on_host else None)
-            arrive = (lambda: tensor) if on_host else self._upload(tensor)
-        if on_host and finish and erased is not None:
-            erase(tensor, erased, finish)
+        patches = draw_patches(erased, parts[0].shape[1], finish) if finish and erased is not None else []
+        with self._on_gpu():
+            if self._device.type == "cpu":
+                tensor = self._join(parts, dtype, finish)
+                erase_on_host(tensor, patches)
+                return lambda: tensor
+            arrive = self._upload(self._join(parts, dtype, None))
+            if not finish:
+                return arrive
+            scaling = self._upload_factors(finish) if finish.scale else None
+            flat = [patch.fill.ravel() for patch in patches]
+            fills = self._upload(self._join(flat, "float32", None)) if flat else None
 
         def finish_on_device() -> torch.Tensor:
-            assert finish
-            result = convert_on_device(arrive(), finish)
-            if erased is not None:
-                erase(result, erased, finish)
+            result = convert_on_device(arrive(), finish, scaling() if scaling else None)
+            if fills:
+                erase_on_device(result, patches, fills())
             return result
 
-        return finish_on_device if finish and not on_host else arrive
+        return finish_on_device
 
-    def move(self, value: Any) -> Any:
+    def move(self, batch: Any) -> Any:
         """Place the tensors in what a `collate_fn` returned. Runs on the trainer's thread."""
-        if self._device.type == "cpu" and not self._gpu and not self._channels_last:
-            return value
-        if isinstance(value, torch.Tensor):
-            if self._channels_last and value.dim() == 4:
-                value = value.contiguous(memory_format=torch.channels_last)
-            pinned = value.pin_memory() if self._gpu and value.device.type == "cpu" else value
-            return pinned if self._device.type == "cpu" else pinned.to(self._device, non_blocking=True)
-        if isinstance(value, list | tuple):
-            items = [self.move(item) for item in value]
-            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-        if isinstance(value, Mapping):
-            return {key: self.move(item) for key, item in value.items()}
-        return value
+        if self._channels_last:
+            batch = map_tensors(batch, _interleave)
+        with self._on_gpu():
+            if self._gpu:
+                batch = map_tensors(batch, _pin, "pin_memory")
+            if self._device.type != "cpu":
+                batch = map_tensors(batch, self._move_tensor, "to", self._move_object)
+        return batch
+
+    def _move_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        # Only CUDA keeps the source of a copy alive until it is done. MPS would read freed memory.
+        if self._stream is None:
+            return tensor.to(self._device)
+        return _pin(tensor).to(self._device, non_blocking=True)  # A batch's own `pin_memory` may skip some.
+
+    def _move_object(self, to: Callable[..., Any]) -> Any:
+        if self._stream is not None and "non_blocking" in inspect.signature(to).parameters:
+            return to(self._device, non_blocking=True)
+        return to(self._device)
+
+    def _on_gpu(self) -> contextlib.AbstractContextManager[Any]:
+        """Pinned memory would otherwise start a context on GPU 0."""
+        return torch.cuda.device(self._gpu) if self._gpu else contextlib.nullcontext()
+
+    def _upload_factors(self, finish: Finish) -> Later:
+        """They are uploaded once, and serve every batch."""
+        if finish not in self._factors:
+            staged = torch.from_numpy(factors(finish))
+            self._factors[finish] = self._upload(staged.pin_memory() if self._gpu else staged)
+        return self._factors[finish]
 
     def _join(self, parts: list[NDArray[Any]], dtype: Dtype, finish: Finish | None) -> torch.Tensor:
         if len(parts) == 1 and not finish and dtype != "bfloat16" and self._can_adopt(parts[0], dtype):
@@ -131,18 +163,27 @@ class Placement:
 
     def _upload(self, staged: torch.Tensor) -> Later:
         if self._stream is None:
-            return lambda: staged.to(self._device)
+            return functools.cache(functools.partial(staged.to, self._device))  # Blocking, for MPS's sake.
         with torch.cuda.stream(self._stream):
             tensor = staged.to(self._device, non_blocking=True)
             copied = self._stream.record_event()
 
         def arrive() -> torch.Tensor:
-            current = torch.cuda.current_stream(self._device)
+            current = torch.cuda.current_stream(tensor.device)
             current.wait_event(copied)
             tensor.record_stream(current)
             return tensor
 
         return arrive
+
+
+def _pin(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.pin_memory() if tensor.device.type == "cpu" else tensor
+
+
+def _interleave(tensor: torch.Tensor) -> torch.Tensor:
+    images = tensor.dim() == 4 and tensor.layout == torch.strided and not tensor.is_nested
+    return tensor.contiguous(memory_format=torch.channels_last) if images else tensor
 
 
 def _copy(source: NDArray[Any], out: NDArray[Any]) -> None:
