@@ -9,14 +9,12 @@ from numpy.typing import NDArray
 
 from loader_protocol.hashing import digest
 from loader_server.annotations.boxes import Boxes
+from loader_server.annotations.coco_categories import Categories
 from loader_server.annotations.coco_file import CocoFile, Id
 from loader_server.annotations.outlines import draw_outlines
 from loader_server.annotations.sizes import check_same_size
 from loader_server.errors import ServerError
 from loader_server.sources.names import Names
-
-_NO_CATEGORY = -1
-_MAX_LABEL = 100_000
 
 
 class CocoIndex:
@@ -28,12 +26,12 @@ class CocoIndex:
             raise ServerError(f"{file.path} lists no images.")
         self.names = Names(image[1] for image in images)
         self.ids = np.array([image[0] for image in images])
-        self.category_ids = [_NO_CATEGORY, *(_with_gaps(file) if ids_as_labels else file.categories)]
-        self.classes = ["__background__", *(file.categories.get(n, "N/A") for n in self.category_ids[1:])]
+        self.categories = Categories.of_file(file.path, file.categories, ids_as_labels)
+        """As the file alone numbers them."""
         self._path, self._sizes = file.path, np.array([image[2:] for image in images])
 
         index_of = {image[0]: index for index, image in enumerate(images)}
-        label_of = {category: label for label, category in enumerate(self.category_ids) if label}
+        label_of = {category: label for label, category in enumerate(self.categories.ids) if label}
         indices = self._look_up("image", file.mentioned, index_of)
         labels = self._look_up("category", file.category_ids, label_of)
         owners, crowds = indices[np.asarray(file.image_numbers)], np.asarray(file.crowds, bool)
@@ -52,10 +50,20 @@ class CocoIndex:
         except KeyError as error:
             raise ServerError(f"{self._path} annotates the {what} {error}, which it does not list.") from None
 
+    def labels_in_use(self) -> list[int]:
+        return [int(label) for label in np.unique(self._labels)]
+
+    def relabel(self, moves: Mapping[int, int]) -> None:
+        self._labels = np.array([moves.get(n, 0) for n in range(len(self.categories.ids))], np.int64)[
+            self._labels
+        ]
+
     def fingerprint(self) -> str:
         parts = (self._starts, self._corners, self._labels, self._crowds)
         hashes = [xxhash.xxh3_64_hexdigest(part.tobytes()) for part in parts]
-        return digest(self.ids.tolist(), self.classes, hashes, xxhash.xxh3_64_hexdigest(self._outlines))
+        return digest(
+            self.ids.tolist(), self.categories.names, hashes, xxhash.xxh3_64_hexdigest(self._outlines)
+        )
 
     def boxes(self, index: int, height: int, width: int) -> Boxes:
         rows, columns = self._sizes[index].tolist()
@@ -66,14 +74,3 @@ class CocoIndex:
             masks = draw_outlines(outlines, height, width, self._path)
         boxes = Boxes(self._corners[own], self._labels[own], self._crowds[own], masks, height, width)
         return boxes.placed(boxes.corners, masks, height, width)
-
-
-def _with_gaps(file: CocoFile) -> list[int]:
-    if not all(0 < category <= _MAX_LABEL for category in file.categories):
-        raise ServerError(
-            f"{file.path} has category ids outside 1 to {_MAX_LABEL:,}, and label 0 is the background. Leave "
-            "out `labels: category_id`."
-        )
-    return [
-        n if n in file.categories else _NO_CATEGORY for n in range(1, max(file.categories, default=0) + 1)
-    ]

@@ -5,19 +5,24 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from loader_server.annotations.boxes import Boxes
+from loader_server.annotations.coco_categories import Categories
 from loader_server.annotations.coco_file import CocoFile
 from loader_server.annotations.coco_index import CocoIndex
 from loader_server.config.fields import Location
 from loader_server.errors import ServerError
 from loader_server.pipeline.leaves import AsTensor, Each
 from loader_server.sources.aside import aside
-from loader_server.sources.base import Context, Source, SourceSpec
+from loader_server.sources.base import Context, Source
+from loader_server.sources.classes import FIX, ClassesSpec, agreed, log_origin, numberings
 from loader_server.sources.files import FileSource
+from loader_server.sources.numbering import BACKGROUND, Numbering
 from loader_server.sources.storage import Storage, is_url
 from loader_server.transforms.annotations import Annotations
 
 
-class CocoSpec(SourceSpec):
+class CocoSpec(ClassesSpec):
+    task = "detection"
+
     images: Location
     annotations: Location
     masks: bool = False
@@ -25,12 +30,17 @@ class CocoSpec(SourceSpec):
     labels: Literal["contiguous", "category_id"] = "contiguous"
     storage_options: dict[str, Any] = {}
 
+    @property
+    def place(self) -> str:
+        return self.annotations
+
     def open(self, context: Context) -> Source:
         if self.masks and not importlib.util.find_spec("pycocotools"):
             raise ServerError("`masks: true` needs pycocotools: pip install 'loader-server[coco]'.")
         storage = Storage(self.storage_options)
         # In a child, so that the memory which parsing takes goes back to the system.
-        source = CocoSource(self.images, aside(lambda: self._index(storage)), storage)
+        index = aside(lambda: self._index(storage))
+        source = CocoSource(self.images, index, self._renumber(index, context), storage)
         source.watched = [] if is_url(self.annotations) else [self.annotations]
         if not source.spot_check():
             raise ServerError(
@@ -38,6 +48,34 @@ class CocoSpec(SourceSpec):
                 "the folder that their file names start from."
             )
         return source
+
+    def _renumber(self, index: CocoIndex, context: Context) -> Categories:
+        own, is_list = index.categories, isinstance(self.classes, list)
+        if not (numbering := self.stated(context) or self._inherited(list(own.listed().values()), context)):
+            return own
+        if is_list and numbering.classes[:1] != [BACKGROUND]:
+            numbering = numbering._replace(classes=[BACKGROUND, *numbering.classes])
+        try:
+            moves, classes = own.matches(numbering), numbering.by_label()
+        except ValueError as error:
+            raise ServerError(f"{self.annotations}: {error} {FIX}") from None
+        if not is_list and (moves or self.classes is None):
+            moves = own.with_extras(classes, moves)
+        for label in index.labels_in_use():
+            if label not in moves:
+                raise ServerError(f"{self.annotations}: {numbering.unknown(own.names[label])}".rstrip())
+        log_origin(numbering, context)
+        index.relabel(moves)
+        return own.renumbered(classes, moves)
+
+    def _inherited(self, names: list[str], context: Context) -> Numbering | None:
+        """A twin counts if it has one of the names, and another training set if it has most of them."""
+        twins, alike = self.training_sets(context)
+        rivals = numberings(twins or (alike if self.role(context) else []), context)
+        shared = [len(names) - rival.numbers(names).count(None) for rival in rivals]
+        if (most := max(shared, default=0)) <= (0 if twins else len(names) // 2):
+            return None
+        return agreed([rival for rival, count in zip(rivals, shared, strict=True) if count == most], names)
 
     def _index(self, storage: Storage) -> CocoIndex:
         try:
@@ -49,9 +87,9 @@ class CocoSpec(SourceSpec):
 
 
 class CocoSource(FileSource):
-    def __init__(self, root: str, index: CocoIndex, storage: Storage) -> None:
+    def __init__(self, root: str, index: CocoIndex, categories: Categories, storage: Storage) -> None:
         super().__init__(root, index.names, storage)
-        self.classes, self.category_ids = index.classes, index.category_ids
+        self.classes, self.category_ids = categories
         self.fingerprint = index.fingerprint()
         self._index = index
 

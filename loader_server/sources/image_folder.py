@@ -12,10 +12,11 @@ from loader_server.errors import ServerError
 from loader_server.logs import log
 from loader_server.sources.aside import aside
 from loader_server.sources.base import Context, Source
-from loader_server.sources.classes import OWN, LabelledSpec, Numbering
+from loader_server.sources.classes import OWN, LabelledSpec
 from loader_server.sources.files import FileSource
 from loader_server.sources.listing import EXTENSIONS, images_under, scan
 from loader_server.sources.names import Names
+from loader_server.sources.numbering import Numbering
 from loader_server.sources.progress import Progress
 from loader_server.sources.splits import are_splits, role
 from loader_server.sources.storage import each, is_url
@@ -49,8 +50,8 @@ class ImageFolderSpec(LabelledSpec):
         names, counts = aside(self._index, is_url(self.root))
         source = FileSource(self.root, names, self.storage())
         if counts:
-            numbering = self.numbering(list(counts), context)
-            source.classes = numbering.classes
+            numbering = self.numbering(Numbering(list(counts)), context)
+            source.classes = numbering.by_label()
             source.labels = np.repeat(self._numbers(counts, numbering), list(counts.values()))
         elif self.labels and self.classes is not None:
             raise ServerError(f"{self.root} has no class folders, so `classes:` cannot apply.")

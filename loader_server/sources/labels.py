@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from loader_server.errors import ServerError
 from loader_server.sources.base import Context
-from loader_server.sources.classes import LabelledSpec, Numbering
+from loader_server.sources.classes import LabelledSpec
 from loader_server.sources.names import Names
+from loader_server.sources.numbering import Numbering
 
 _WHOLE = re.compile(r"[+-]?[0-9]{1,18}")
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
@@ -67,16 +68,20 @@ class Labels:
                 raise refuse(
                     doubt[0], f"{doubt[1]} Correct it, or write `classes: own` if these are classes."
                 )
-            return self._by_name(found, spec.numbering(found, context), refuse)
+            return self._by_name(found, spec.numbering(Numbering(found), context), refuse)
+        if stated and stated.by_value and not self.names:  # Numbers stand for themselves in both sets.
+            stated = None
         if stated and self.width == 1 and not self.names:
             found = sorted(set(self._texts))
             if None not in stated.numbers(found):  # The classes have numbers for names.
-                return self._by_name(found, stated, refuse)
+                return self._by_name(found, spec.numbering(Numbering(found), context), refuse)
         numbers = self._numbers(refuse)
         if self.width > 1:
             return numbers.reshape(-1, self.width), stated.classes if stated else self.names
         if self.names:
-            return self._renumbered(numbers, spec.numbering(self.names, context), where)
+            return self._renumbered(numbers, spec.numbering(Numbering(self.names), context), where)
+        if (stated or numbers.dtype.kind == "i") and (matched := _matched(numbers, spec, context)):
+            return matched
         if stated and (wrong := (numbers % 1 != 0) | (numbers >= len(stated.classes))).any():
             row = int(wrong.argmax())
             raise ServerError(
@@ -93,7 +98,7 @@ class Labels:
         for name in found:
             if numbers[name] is None:
                 raise refuse(name, numbering.unknown(name))
-        return np.fromiter(map(numbers.get, self._texts), np.int64, len(self._texts)), numbering.classes
+        return np.fromiter(map(numbers.get, self._texts), np.int64, len(self._texts)), numbering.by_label()
 
     def _numbers(self, refuse: Callable[[str, str], ServerError]) -> NDArray[Any]:
         if all(_WHOLE.fullmatch(_digits(text)) for text in self._texts):
@@ -109,7 +114,9 @@ class Labels:
         self, numbers: NDArray[Any], numbering: Numbering, where: Callable[[int], str]
     ) -> tuple[NDArray[Any], list[str]]:
         """A negative number stands for no label, and stays."""
-        if numbering.classes == self.names:  # Also when two classes have one name, as ImageNet's cranes do.
+        if (
+            numbering.by_label() == self.names
+        ):  # Also when two classes have one name, as ImageNet's cranes do.
             return numbers, self.names
         table = numbering.numbers(self.names)
         renumbered = numbers.copy()
@@ -119,7 +126,24 @@ class Labels:
                 name = self.names[number] if number < len(table) else str(number)
                 raise ServerError(f"{where(int(rows.argmax()))}: {numbering.unknown(name)}".rstrip())
             renumbered[rows] = new
-        return renumbered, numbering.classes
+        return renumbered, numbering.by_label()
+
+
+def _matched(
+    numbers: NDArray[Any], spec: LabelledSpec, context: Context
+) -> tuple[NDArray[Any], list[str]] | None:
+    """The labels and classes, if the numbers name classes that have other labels, as folders `0` to `11` do."""
+    rows = numbers >= 0
+    values, places = np.unique(numbers[rows], return_inverse=True)
+    if not len(values) or (values % 1).any():
+        return None
+    own = Numbering([str(int(value)) for value in values], by_value=True)
+    numbering = spec.numbering(own, context)
+    if numbering.by_value or None in (table := numbering.numbers(own.classes)) or table == values.tolist():
+        return None
+    labels = numbers.astype(np.int64)
+    labels[rows] = np.array(table)[places]
+    return labels, numbering.classes
 
 
 def _digits(text: str) -> str:

@@ -15,11 +15,13 @@ from loader_server.config.fields import Location
 from loader_server.errors import BadSample, ServerError
 from loader_server.pipeline.leaves import AsTensor
 from loader_server.sources.aside import aside
-from loader_server.sources.base import Context, Source, SourceSpec
+from loader_server.sources.base import Context, Source
+from loader_server.sources.classes import OWN, Classes, ClassesSpec, log_origin
 from loader_server.sources.files import FileSource
 from loader_server.sources.listing import images_under, scan
 from loader_server.sources.names import Names
 from loader_server.sources.progress import Progress
+from loader_server.sources.splits import are_twin_paths, are_twins, role
 from loader_server.sources.storage import Storage, is_url
 from loader_server.transforms.annotations import Annotations
 
@@ -27,7 +29,9 @@ _FEWEST_LOOKS, _MOST_LOOKS = 8, 200
 """How many masks are read at the start: to find early what is wrong with all, and to call a set binary."""
 
 
-class SegmentationSpec(SourceSpec):
+class SegmentationSpec(ClassesSpec):
+    task = "segmentation"
+
     images: Location
     masks: Location
     image_suffix: str = ""
@@ -35,8 +39,13 @@ class SegmentationSpec(SourceSpec):
     split: Location | None = None
     label_map: Entries | None = None
     ignore: Label = 255
-    classes: list[str] = []
+    classes: Classes = None
+    """Only names the labels, so a name may come twice."""
     storage_options: dict[str, Any] = {}
+
+    @property
+    def place(self) -> str:
+        return self.split or self.images
 
     def open(self, context: Context) -> Source:
         storage = Storage(self.storage_options)
@@ -51,12 +60,34 @@ class SegmentationSpec(SourceSpec):
         )
         masks = FileSource(self.masks, mask_names, storage)
         source = SegmentationSource(self.images, image_names, storage, masks, reader)
-        source.classes = self.classes
+        if stated := self.stated(context):
+            source.classes = stated.by_label()
+            log_origin(stated, context)
         source.watched = [self.split] if self.split and not is_url(self.split) else []
         meaning = sorted((self.label_map or {}).items())
         source.fingerprint = digest(image_names.digest(), mask_names.digest(), meaning, self.ignore)
-        aside(source.look_at_masks, is_url(self.masks))
+        self._compare_maps(aside(source.look_at_masks, is_url(self.masks)), context)
         return source
+
+    def _compare_maps(self, seen: set[int], context: Context) -> None:
+        """Refuse to read a mask value as another class than the training set does."""
+        if isinstance(self.classes, str) or role(context.name) != "evaluation":
+            return
+        for name, other in context.specs.items():
+            is_twin = role(name) == "training" and are_twins(name, context.name)
+            if not is_twin or not isinstance(other, SegmentationSpec):
+                continue
+            theirs = other.label_map or {}
+            # Masks from elsewhere may already hold the labels that the training set's map gives.
+            is_near = self.masks == other.masks or are_twin_paths(self.masks, other.masks)
+            unmapped = seen - {self.ignore, *(() if is_near else theirs.values())}
+            for value, label in (self.label_map or {str(n): n for n in sorted(unmapped)}).items():
+                if isinstance(label, int) and isinstance(their := theirs.get(value), int) and their != label:
+                    raise ServerError(
+                        f"the mask value {value} becomes the label {label}, but {their} in the dataset {name!r}. "
+                        "Give both the same `label_map`. If their masks use different values, write "
+                        f"`classes: {name}` or `classes: {OWN}`."
+                    )
 
     def _pairs(self, storage: Storage) -> tuple[Names, Names]:
         image_files, mask_files = _files(self.images, storage), _files(self.masks, storage)
@@ -134,8 +165,12 @@ class SegmentationSource(FileSource):
         assert isinstance(annotations, Mask)
         return image, AsTensor(annotations.values, "int64")
 
-    def look_at_masks(self) -> None:
-        """Refuse what would fail on every sample, and masks in which 255 may be a class and not `ignore`."""
+    def look_at_masks(self) -> set[int]:
+        """Refuse what would fail on every sample, and masks in which 255 may be a class and not `ignore`.
+
+        Gives the labels in the first few masks.
+        """
+        seen: set[int] = set()
         unclear, white = self._reader.label_map is None, False
         for count, index in enumerate(np.random.default_rng(0).permutation(self.size)):
             if count >= _FEWEST_LOOKS and (not unclear or (white and count >= _MOST_LOOKS)):
@@ -146,6 +181,8 @@ class SegmentationSource(FileSource):
                 continue
             except ServerError as error:
                 raise ServerError(f"{self._masks.name(int(index))} {error}") from None
+            if count < _FEWEST_LOOKS:
+                seen.update(np.unique(values).tolist())
             whites = values == 255
             unclear, white = unclear and not values[~whites].any(), white or bool(whites.any())
         if unclear and white:
@@ -153,3 +190,4 @@ class SegmentationSource(FileSource):
                 f"masks such as {self._masks.name(0)} hold only 0 and 255, and a loss may skip 255. If it is the "
                 "object, add `label_map: {0: 0, 255: 1}`; if it is to be skipped, `label_map: {255: ignore}`."
             )
+        return seen

@@ -38,3 +38,14 @@ def are_splits(folders: Sequence[str]) -> bool:
     """`train` alone may be a class of vehicles, and `valid` may stand beside `invalid`."""
     rests = [without_role(name) for name in folders if role(name)]
     return len(set(rests)) < len(rests)
+
+
+def are_twins(one: str, other: str) -> bool:
+    """Whether two names are those of splits of one dataset, as `pets_train` and `val-pets` are."""
+    stems = {re.sub(r"[\W_]", "", without_role(name)).lower() for name in (one, other)}
+    return bool(role(one) and role(other)) and len(stems) == 1
+
+
+def are_twin_paths(one: str, other: str) -> bool:
+    (folder, part, rest), (their_folder, their_part, their_rest) = split_path(one), split_path(other)
+    return (folder, rest) == (their_folder, their_rest) and are_twins(part, their_part)
