@@ -16,6 +16,7 @@ from loader_server.decode.jpeg import Jpeg, StoredJpeg, with_margin
 from loader_server.decode.jpeg_header import END, Header, read_header
 from loader_server.decode.orientation import read_orientation
 from loader_server.decode.photo import Pixels, Window, shrunk
+from loader_server.decode.self_check import check_window_decoder
 
 _FACTS = struct.Struct("<HHHHHxxII")
 """Height, width, orientation, a tile's height and width, and the header's `size_at` and `scan_at`."""
@@ -31,7 +32,7 @@ _FIRST_RESTART = 0xD0
 def build(photo: Jpeg) -> bytes | None:
     """The record for a photo, or None if it must be served the ordinary way."""
     header = photo.header
-    if not libjpeg.AVAILABLE or header.components not in (1, 3) or header.width < MIN_WIDTH:
+    if not check_window_decoder() or header.components not in (1, 3) or header.width < MIN_WIDTH:
         return None
     original = photo.decode_with_pillow(1)  # Also shows that nothing in the file is fatal to libjpeg.
     interval = max(_TILE_MCUS * 8 // header.mcu_width, header.width // header.mcu_width // _ACROSS, 1)

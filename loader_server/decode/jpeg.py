@@ -10,6 +10,7 @@ from loader_server.decode import libjpeg
 from loader_server.decode.jpeg_header import END, Header
 from loader_server.decode.orientation import TURNS, stored_window, upright
 from loader_server.decode.photo import Photo, Pixels, Window, cut, shrunk
+from loader_server.decode.self_check import check_window_decoder
 from loader_server.decode.whole import decoding, open_image, to_rgb
 from loader_server.shared_memory import shared_zeros
 
@@ -71,7 +72,7 @@ class Jpeg(StoredJpeg):
 
     def _read_stored(self, window: Window, shrink: int, channels: int) -> Pixels:
         header = self.header
-        if not (header.single_scan and libjpeg.AVAILABLE):
+        if not (header.single_scan and check_window_decoder()):
             return cut(self.decode_with_pillow(shrink), window)
         _check_header(header.resized(self.data, 1, 1))
         top, left, height, width = window

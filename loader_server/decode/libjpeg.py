@@ -3,6 +3,7 @@ decoding a window, and rewriting a file with restart markers.
 
 A fatal error in libjpeg ends the process, since Python cannot `longjmp`. So callers first show Pillow, which
 can, whatever may be fatal. In a file with one scan that is the header alone: damage after it only warns.
+They also ask `self_check` first whether the structs below are this library's.
 """
 
 import ctypes
@@ -88,12 +89,15 @@ _row_addresses = np.zeros(_MAX_ROWS, np.uintp)
 _row_numbers = np.arange(_MAX_ROWS, dtype=np.uintp)
 _row_pointers: list[Any] = []
 """A ready-made argument for each item of `_row_addresses`."""
-if AVAILABLE:
+_libc = ctypes.CDLL(None)
+
+
+def prepare() -> None:
+    """Call before anything else here."""
     _lib.jpeg_std_error(byref(_errors))
     _errors.output_message = _silence
     _lib.jpeg_read_coefficients.restype = c_void_p
     _lib.jpeg_read_scanlines.restype = None
-    _libc = ctypes.CDLL(None)
     _errors.error_exit = ctypes.cast(_libc.abort, c_void_p)  # Unlike `exit`, this logs a traceback.
 
 

@@ -19,6 +19,7 @@ from loader_server.cache.shelf import Shelf
 from loader_server.cache.store import Store
 from loader_server.config.edits import file_version
 from loader_server.config.model import Config
+from loader_server.decode.self_check import check_window_decoder
 from loader_server.errors import ServerError
 from loader_server.pipeline.attempts import Attempts
 from loader_server.pipeline.images import ImageMaker
@@ -46,6 +47,7 @@ class Library:
 
     def __init__(self, config: Config, memory: Memory | None = None) -> None:
         cv2.setNumThreads(0)  # A loader has one compute thread, and the template must have no others.
+        check_window_decoder()
         self.counts = CacheReport()
         self.memory = memory
         self._config = config

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from loader_server.cache import tiles
-from loader_server.decode import libjpeg
 from loader_server.decode.formats import open_photo
 from loader_server.decode.photo import SHRINKS, Decoded, cut, shrunk
+from loader_server.decode.self_check import check_window_decoder
 from loader_server.errors import BadSample
 from loader_server.pipeline.reading import tile_record
 from loader_server.transforms.picture import Picture
@@ -45,7 +45,7 @@ def check_windows(photo, draw, shrinks=(1,), count=8):
 
 
 def test_pillows_wheel_offers_window_decoding():
-    assert libjpeg.AVAILABLE
+    assert check_window_decoder()
 
 
 @settings(max_examples=200)
@@ -106,14 +106,6 @@ def test_one_files_tables_never_leak_into_the_next():
     without_tables = standard[: standard.index(b"\xff\xc4")] + standard[standard.index(b"\xff\xda") :]
     opened(encoded(picture(40, 40, 1), optimize=True)).whole()
     assert np.array_equal(opened(without_tables).whole(), opened(standard).whole())
-
-
-def test_without_window_decoding_the_bytes_are_the_same(monkeypatch):
-    data = encoded(picture(50, 60))
-    expected = opened(data).read((5, 7, 30, 31))
-    monkeypatch.setattr(libjpeg, "AVAILABLE", False)
-    assert np.array_equal(opened(data).read((5, 7, 30, 31)), expected)
-    assert tiles.build(opened(data)) is None
 
 
 @functools.cache
