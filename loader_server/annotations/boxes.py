@@ -35,7 +35,7 @@ class Boxes(Annotations):
         corners = corners.clip(0, (width, height, width, height))
         kept = (corners[:, 2:] - corners[:, :2]).min(1) >= _THINNEST
         if masks and not kept.all():
-            masks = Mask(masks.values[kept])
+            masks = replace(masks, planes=masks.planes[kept])
         return type(self)(
             corners[kept], self.labels[kept], self.crowds[kept], masks, height, width, self.format
         )

@@ -8,9 +8,10 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from loader_server.decode.photo import Window
+from loader_server.decode.photo import Window, cut
 from loader_server.errors import ServerError
 from loader_server.transforms.annotations import Annotations, Sides
+from loader_server.transforms.remap import SMALL_PIXELS, Remap, stretches
 from loader_server.transforms.warp import Matrix, warp
 
 Planes = NDArray[Any]
@@ -18,39 +19,68 @@ Planes = NDArray[Any]
 
 @dataclass(frozen=True)
 class Mask(Annotations):
-    values: Planes
+    planes: Planes
     """Height x width, or a stack of such. uint8, or int32 for numbers that need it."""
     fill: int = 0
+    pending: Remap | None = None
+    """What has yet to be done to `planes`. It waits while the result would be large and thin."""
+
+    @property
+    def values(self) -> Planes:
+        if not self.pending:
+            return self.planes
+        stack = np.moveaxis(self.planes.reshape(-1, *self.planes.shape[-2:]), 0, -1)
+        moved = self.pending.apply(lambda window: cut(stack, window), (self.fill,))
+        return np.ascontiguousarray(np.moveaxis(moved, -1, 0)).reshape(
+            *self.planes.shape[:-2], *moved.shape[:2]
+        )
+
+    def _after(self, remap: Remap) -> Self:
+        waiting = replace(self, pending=remap)
+        return waiting if remap.height * remap.width > SMALL_PIXELS else waiting._holding(waiting.values)
+
+    def _holding(self, values: Planes) -> Self:
+        return type(self)(values, self.fill)
 
     def crop(self, window: Window) -> Self:
+        if self.pending:
+            return self._after(self.pending.crop(window))
         top, left, height, width = window
-        return replace(self, values=self.values[..., top : top + height, left : left + width])
+        return self._holding(self.values[..., top : top + height, left : left + width])
 
     def resize(self, height: int, width: int) -> Self:
-        rows, columns = self.values.shape[-2:]
+        rows, columns = self.planes.shape[-2:]
+        if self.pending or stretches((rows, columns), (height, width)):
+            return self._after((self.pending or Remap(rows, columns)).resize(height, width))
         picked = self.values[..., _nearest(rows, height), :]
         if picked.ndim == 2:  # NumPy picks whole rows much faster than single values.
-            return replace(self, values=cv2.transpose(cv2.transpose(picked)[_nearest(columns, width)]))
-        return replace(self, values=picked.take(_nearest(columns, width), -1))
+            return self._holding(cv2.transpose(cv2.transpose(picked)[_nearest(columns, width)]))
+        return self._holding(picked.take(_nearest(columns, width), -1))
 
     def flip(self, horizontal: bool) -> Self:
-        if horizontal and self.values.ndim == 2:  # NumPy is slow to copy bytes backwards.
-            return replace(self, values=cv2.flip(self.values, 1))
-        return replace(self, values=np.flip(self.values, -1 if horizontal else -2))
+        if self.pending:
+            return self._after(self.pending.flip(horizontal))
+        if horizontal and self.planes.ndim == 2:  # NumPy is slow to copy bytes backwards.
+            return self._holding(cv2.flip(self.values, 1))
+        return self._holding(np.flip(self.values, -1 if horizontal else -2))
 
     def pad(self, sides: Sides, mode: Any) -> Self:
         left, top, right, bottom = sides
-        widths = [(0, 0), (top, bottom), (left, right)][-self.values.ndim :]
+        rows, columns = self.planes.shape[-2:]
+        if self.pending or stretches((rows, columns), (top + rows + bottom, left + columns + right)):
+            return self._after((self.pending or Remap(rows, columns)).pad(sides, mode))
+        widths = [(0, 0), (top, bottom), (left, right)][-self.planes.ndim :]
         options: Any = {"constant_values": self.fill} if mode == "constant" else {}
-        return replace(self, values=np.pad(self.values, widths, mode, **options))
+        return self._holding(np.pad(self.values, widths, mode, **options))
 
     def warp(self, matrix: Matrix, height: int, width: int) -> Self:
-        planes = self.values.reshape(-1, *self.values.shape[-2:])
+        planes = self.values
+        planes = planes.reshape(-1, *planes.shape[-2:])
         if planes.dtype != np.uint8:  # OpenCV warps no int32.
             planes = planes.astype(np.float32)
         moved = [warp(plane, matrix, height, width, "nearest", (self.fill,)) for plane in planes]
-        shape = (*self.values.shape[:-2], height, width)
-        return replace(self, values=np.array(moved, self.values.dtype).reshape(shape))
+        shape = (*self.planes.shape[:-2], height, width)
+        return self._holding(np.array(moved, self.planes.dtype).reshape(shape))
 
     def to_torchvision(self) -> Any:
         from torchvision import tv_tensors
@@ -59,16 +89,16 @@ class Mask(Annotations):
 
     def from_torchvision(self, transformed: Any, height: int, width: int) -> Self:
         values = np.asarray(transformed)
-        if self.values.ndim == 2 and values.shape[:-2] == (1,):
+        if self.planes.ndim == 2 and values.shape[:-2] == (1,):
             values = values[0]
-        if values.ndim != self.values.ndim or values.shape[-2:] != (height, width):
+        if values.ndim != self.planes.ndim or values.shape[-2:] != (height, width):
             raise ServerError(
                 f"is {width} x {height} after a transform that left its mask with the shape {values.shape}."
             )
         whole = values.astype(np.int32)
         if not np.array_equal(whole, values):
             raise ServerError("has fractions in its mask after a transform. Resample masks with nearest.")
-        return replace(self, values=narrowest(whole, self.fill))
+        return self._holding(narrowest(whole, self.fill))
 
 
 def narrowest(values: Planes, fill: int) -> Planes:

@@ -4,7 +4,8 @@ import contextlib
 from dataclasses import dataclass
 
 from loader_server.cache.shelf import Shelf, ShelvedPhoto, ShelvingPhoto
-from loader_server.decode.photo import Pixels
+from loader_server.decode.photo import Photo, Pixels
+from loader_server.decode.self_check import check_window_decoder
 from loader_server.pipeline.attempts import Attempts
 from loader_server.pipeline.flatten import Flat, flatten
 from loader_server.pipeline.keys import Keys
@@ -12,6 +13,7 @@ from loader_server.pipeline.leaves import Stacked
 from loader_server.pipeline.makers import Made, Maker
 from loader_server.pipeline.reading import Reader
 from loader_server.sources.base import ImageSource
+from loader_server.transforms.annotations import Annotations
 from loader_server.transforms.chain import Chain
 from loader_server.transforms.nesting import run
 from loader_server.transforms.picture import Picture
@@ -56,13 +58,18 @@ class ImageMaker(Maker):
 
     def _fresh(self, index: int) -> Scene:
         self.reader.counts.misses += 1
-        photo = self.reader.open(index)
-        scene = Scene(Picture.of(photo), self.reader.source.annotations(index, photo.height, photo.width))
+        # Only the window decoder can read the tile store.
+        photo = self.reader.open(index) if check_window_decoder() else self.reader.from_source(index)
+        scene = self._scene(photo, self.reader.source.annotations(index, photo.height, photo.width))
         if self.lead:
             run(self.lead, scene, ())
             # Settled here even with no cache, so that later steps see the same pixels with and without.
-            scene.show(scene.pixels())
+            if not scene.stretched:
+                scene.show(scene.pixels())
         return scene
+
+    def _scene(self, photo: Photo, annotations: Annotations | None) -> Scene:
+        return Scene(Picture.of(photo), annotations, max_pixels=self.reader.options.max_pixels)
 
     def _shelved(self, index: int, shelf: Shelf, visit: int) -> Scene:
         if facts := shelf.facts(index):
@@ -70,7 +77,7 @@ class ImageMaker(Maker):
                 photo = ShelvedPhoto(
                     shelf, index, facts, lambda: self._shelving(index, shelf, visit).picture.photo
                 )
-                return Scene(Picture.of(photo), shelf.annotations(index, facts))
+                return self._scene(photo, shelf.annotations(index, facts))
         return self._shelving(index, shelf, visit)
 
     def _shelving(self, index: int, shelf: Shelf, visit: int) -> Scene:
@@ -82,6 +89,6 @@ class ImageMaker(Maker):
         def keep(shrink: int, pixels: Pixels) -> None:
             shelf.put(index, stamp, visit, photo, shrink, pixels, annotations)
 
-        if scene.result is None:
+        if scene.result is None and not scene.stretched:
             scene.picture = Picture.of(ShelvingPhoto(photo, shelf.memory, keep))
         return scene

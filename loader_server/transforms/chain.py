@@ -1,6 +1,7 @@
 """A dataset's list of transforms, arranged for running."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import takewhile
 
 import numpy as np
@@ -16,7 +17,7 @@ from loader_server.transforms.erase import RandomErasing
 from loader_server.transforms.exchange import take_back
 from loader_server.transforms.floats import Floats
 from loader_server.transforms.nesting import count_draws, run
-from loader_server.transforms.scene import Scene
+from loader_server.transforms.scene import Deferred, Scene
 from loader_server.transforms.step import Draws, Step
 from loader_server.transforms.views import Views
 
@@ -124,11 +125,12 @@ class Chain:
     def _split(self, scene: Scene, draws: Draws) -> list[object]:
         if scene.annotations:
             raise ServerError("has masks or boxes, which cannot follow several views. Remove Views.")
-        if scene.picture.resizing:
-            scene.show(scene.pixels())
-        picture = scene.picture._replace(photo=DecodedOnce(scene.picture.photo))
+        if not scene.stretched:
+            if scene.picture.resizing or isinstance(scene.picture.photo, Deferred):
+                scene.show(scene.pixels())
+            scene.picture = scene.picture._replace(photo=DecodedOnce(scene.picture.photo))
         views = []
         for view in self._views:
-            views.append(view(Scene(picture, None, scene.result), draws[: view.draws]))
+            views.append(view(replace(scene), draws[: view.draws]))
             draws = draws[view.draws :]
         return views

@@ -118,6 +118,7 @@ class Own(Foreign):
         return hand_out(scene, self.input or ("pil" if scene.result is None else "tensor"))
 
     def _with_target(self, scene: Scene, annotations: Annotations) -> None:
+        scene.check_size(*scene.size)
         target = annotations.to_torchvision()
         if self.input == "numpy":
             target = {k: v.numpy() for k, v in target.items()} if isinstance(target, dict) else target.numpy()

@@ -1,5 +1,7 @@
 """One sample on its way through the steps."""
 
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -7,12 +9,13 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from loader_server.decode.photo import Decoded, Pixels, Window
-from loader_server.errors import ServerError
+from loader_server.decode.photo import Decoded, Photo, Pixels, Window
+from loader_server.errors import BadSample, ServerError
 from loader_server.transforms.annotations import Annotations, Sides
 from loader_server.transforms.floats import Floats, resample_floats
 from loader_server.transforms.picture import Picture
-from loader_server.transforms.resample import Filter, resample_aliased
+from loader_server.transforms.remap import SMALL_PIXELS, Remap, stretches
+from loader_server.transforms.resample import REACH, Filter, resample_aliased
 from loader_server.transforms.warp import Matrix, WarpFilter, warp
 
 _BORDERS = {
@@ -21,6 +24,8 @@ _BORDERS = {
     "reflect": cv2.BORDER_REFLECT_101,
     "symmetric": cv2.BORDER_REFLECT,
 }
+_ALWAYS_ALLOWED = 4096 * 4096
+"""A `max_pixels` that is set low for small files does not forbid enlarging them to an ordinary size."""
 
 
 @dataclass(slots=True)
@@ -32,6 +37,7 @@ class Scene:
     result: object = None
     """None while the image is uint8, and `Floats` once it is floats. Anything else is what a foreign step
     returned that is no image, and is sent in the image's place."""
+    max_pixels: int = sys.maxsize
 
     @property
     def is_image(self) -> bool:
@@ -41,8 +47,27 @@ class Scene:
     def size(self) -> tuple[int, int]:
         return self.picture.size
 
+    @property
+    def stretched(self) -> bool:
+        """Whether a thin image has been enlarged, and has not yet been cut to a small size.
+
+        Its geometry then waits until pixels are wanted, and it is not cached. That follows from sizes alone.
+        """
+        photo, window, resizing = self.picture
+        if resizing and stretches(window[2:], resizing[:2]):
+            return self.size[0] * self.size[1] > SMALL_PIXELS
+        return isinstance(photo, Deferred) and self.size[0] * self.size[1] > SMALL_PIXELS
+
+    def check_size(self, height: int, width: int) -> None:
+        if height * width > max(self.max_pixels, _ALWAYS_ALLOWED):
+            raise BadSample(
+                f"would have {width:,} x {height:,} pixels in its transforms, more than max_pixels "
+                f"({self.max_pixels:,}). Crop it straight after the resize, or give Resize a max_size"
+            )
+
     def pixels(self) -> Pixels:
         """Height x width x 1 or 3 channels. Never write to them: they may be a view of the cache."""
+        self.check_size(*self.size)
         return self.picture.pixels()
 
     def show(self, pixels: NDArray[Any]) -> None:
@@ -55,23 +80,39 @@ class Scene:
             self.annotations = self.annotations.crop(window)
 
     def resize(self, height: int, width: int, kind: Filter, antialias: bool = True) -> None:
+        defer = self.result is None and (self.stretched or stretches(self.size, (height, width)))
+        if defer and kind == "bilinear" and height >= self.size[0] and width >= self.size[1]:
+            antialias = True  # It makes no difference to an enlargement.
         if not antialias and kind in ("bilinear", "bicubic"):
+            self.check_size(height, width)
             self.show(resample_aliased(self.pixels(), height, width, kind))
-        elif self.result is None:
-            self.picture = self.picture.resize(height, width, kind)
-        else:
+        elif self.result is not None:
+            self.check_size(height, width)
             self.show(resample_floats(self.pixels(), height, width, kind))
+        elif kind in REACH:
+            if self.stretched:
+                self._defer(Remap(*self.size))
+            self.picture = self.picture.resize(height, width, kind)
+        elif defer:
+            self._defer(Remap(*self.size).resize(height, width))
+        else:
+            self.check_size(height, width)
+            self.picture = self.picture.resize(height, width, kind)
         if self.annotations:
             self.annotations = self.annotations.resize(height, width)
 
     def flip(self, horizontal: bool) -> None:
-        self.show(cv2.flip(self.pixels(), int(horizontal)))
+        if self.stretched:
+            self._defer(Remap(*self.size).flip(horizontal))
+        else:
+            self.show(cv2.flip(self.pixels(), int(horizontal)))
         if self.annotations:
             self.annotations = self.annotations.flip(horizontal)
 
     def warp(
         self, matrix: Matrix, height: int, width: int, kind: WarpFilter, fill: tuple[float, ...]
     ) -> None:
+        self.check_size(height, width)
         self.show(warp(self.pixels(), matrix, height, width, kind, fill))
         if self.annotations:
             self.annotations = self.annotations.warp(matrix, height, width)
@@ -88,8 +129,35 @@ class Scene:
         if not any(sides):
             return
         left, top, right, bottom = sides
-        self.show(
-            cv2.copyMakeBorder(self.pixels(), top, bottom, left, right, _BORDERS[mode], value=(fill * 3)[:3])
-        )
+        padded = top + self.size[0] + bottom, left + self.size[1] + right
+        if self.stretched or (self.result is None and stretches(self.size, padded)):
+            self._defer(Remap(*self.size).pad(sides, mode), fill)
+        else:
+            self.check_size(*padded)
+            colour = (fill * 3)[:3]
+            self.show(
+                cv2.copyMakeBorder(self.pixels(), top, bottom, left, right, _BORDERS[mode], value=colour)
+            )
         if self.annotations:
             self.annotations = self.annotations.pad(sides, mode)
+
+    def _defer(self, remap: Remap, fill: tuple[float, ...] = (0,)) -> None:
+        self.picture = Picture.of(Deferred(self.picture, remap, fill, self.check_size))
+
+
+class Deferred(Photo):
+    """A picture after a `Remap`. Only the windows that are read are computed."""
+
+    def __init__(
+        self, picture: Picture, remap: Remap, fill: tuple[float, ...], check_size: Callable[[int, int], None]
+    ) -> None:
+        self.height, self.width = remap.height, remap.width
+        self._picture, self._remap, self._fill, self._check_size = picture, remap, fill, check_size
+
+    def read(self, window: Window, shrink: int = 1) -> Pixels:
+        self._check_size(*window[2:])
+        return self._remap.crop(window).apply(self._read_original, self._fill)
+
+    def _read_original(self, window: Window) -> Pixels:
+        self._check_size(*window[2:])
+        return self._picture.crop(window).pixels()
