@@ -1,4 +1,4 @@
-"""Trains torchvision's Faster R-CNN for a few steps on made-up pictures of shapes, listed in COCO's format.
+"""Trains torchvision's Faster R-CNN for a few epochs on made-up pictures of shapes, listed in COCO's format.
 
 python examples/detection.py
 """
@@ -20,7 +20,7 @@ SHAPES = {10: "rectangle", 20: "ellipse"}
 
 def make_data(folder: Path) -> None:
     chooser, images, objects = random.Random(0), [], []
-    for number in range(16):
+    for number in range(8):
         image = Image.new("RGB", (chooser.randint(100, 140), 100), "grey")
         for category in chooser.sample(list(SHAPES), chooser.randint(0, 2)):  # Some pictures hold nothing.
             x, y, side = chooser.randrange(50), chooser.randrange(50), chooser.randint(30, 50)
@@ -52,13 +52,16 @@ def train(folder: Path) -> None:
             max_size=160,
             box_batch_size_per_image=16,
         )
-        optimizer = torch.optim.SGD(model.parameters(), 5e-3, momentum=0.9)
-        for step, (images, targets) in enumerate(batches):
-            loss = sum(model(images, targets).values())
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            print(f"step {step}: loss {loss.item():.3f}")
+        optimizer = torch.optim.Adam(model.parameters(), 3e-4, fused=True)
+        for epoch in range(6):
+            total = 0.0
+            for images, targets in batches:
+                loss = sum(model(images, targets).values())
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                total += loss.item()
+            print(f"epoch {epoch}: loss {total / len(batches):.3f}")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import sys
 import tempfile
 
 import pytest
@@ -13,6 +14,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+torch.set_num_threads(1)  # Other tests run at the same time, and torch's threads spin while they wait.
 
 
 def pytest_runtest_setup(item):
@@ -29,6 +31,23 @@ def private_folders():
         for name in ("LOADER_SERVER_KEY_FILE", "RANK", "WORLD_SIZE"):
             patch.delenv(name, raising=False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path_factory):
+    """Each test finds torch's generator in the same state, and can import no module that another one wrote.
+
+    Opening a config puts its folder on `sys.path`, which every server that starts later would inherit.
+    """
+    torch.default_generator.manual_seed(0)
+    path, modules, temporary = set(sys.path), set(sys.modules), str(tmp_path_factory.getbasetemp())
+    yield
+    # Reading the dict keeps a lazy module from importing more.
+    new = {name: getattr(sys.modules[name], "__dict__", {}) for name in sys.modules.keys() - modules}
+    for name, contents in new.items():
+        if temporary in str(contents.get("__spec__")):
+            del sys.modules[name]
+    sys.path[:] = [entry for entry in sys.path if entry in path or not entry.startswith(temporary)]
 
 
 @pytest.fixture(scope="session")

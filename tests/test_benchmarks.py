@@ -66,15 +66,15 @@ def test_the_command_measures_ours_beside_the_dataloader(data, tmp_path):
     assert done.stdout.strip() == report(results, ["no-cache"])
 
 
-def test_several_trainers_and_a_failed_run(data):
+def test_several_trainers_and_a_failed_run(data, tmp_path):
     data.build("folder")
     two = Measurement("stock", "crop", trainers=2)
     with closing(Launcher(sys.executable)) as launcher:
 
-        def measure(measurement):
-            return launcher.ask("measure", Job(measurement, data.root, seconds=0.3, cores=1))
+        def measure(measurement, root=data.root):
+            return launcher.ask("measure", Job(measurement, root, seconds=0.3, cores=1))
 
-        assert measure(Measurement("stock", "large")) == {"error": "a trainer failed"}  # no data
+        assert measure(Measurement("stock", "large"), tmp_path) == {"error": "a trainer failed"}  # no data
         assert measure(replace(two, epochs=2, apart=0.1))["images"] == 2 * 2 * COPIES
         assert measure(replace(two, fifth="stopped"))["images"] >= COPIES
 

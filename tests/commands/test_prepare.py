@@ -41,12 +41,17 @@ def test_it_can_be_stopped_and_continued(tmp_path, number):
     config = config_for(tmp_path, make_folder(tmp_path / "photos", 1, classes=1, size=(300, 400)))
     for copy in range(299):
         (tmp_path / "photos" / "class0" / f"copy{copy}.jpg").symlink_to("00000.jpg")
+    spares = [tmp_path / "photos" / "class0" / f"spare{copy}.jpg" for copy in range(5000)]
+    for spare in spares:  # So much work that the signal comes first, however late this process is run.
+        spare.symlink_to("00000.jpg")
     with running("prepare", "--config", config) as process:
         wait_until(lambda: any(log.stat().st_size for log in tmp_path.glob("store/tiles*/log")))
         process.send_signal(number)
         errors = process.communicate(timeout=20)[1]  # Ends only once the workers have, too.
     if number == signal.SIGINT:
         assert process.returncode == 130 and "same command" in errors and "Traceback" not in errors
+    for spare in spares:
+        spare.unlink()
     added, kept = prepare(config)[0]
     assert kept and added + kept == 300
 

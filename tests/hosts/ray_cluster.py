@@ -3,6 +3,8 @@
 import secrets
 import sys
 
+from tests.kit import alive, wait_until
+
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",
@@ -15,10 +17,10 @@ _ENVIRONMENT = {
     "RAY_health_check_period_ms": "1000",
     "RAY_health_check_timeout_ms": "4000",
 }
-# The command's own `main`, with the lease as its first argument.
+# The command's own `main`, with a lease that a test can wait for.
 _COMMAND = """
-import sys, loader_server.cluster.crew as crew, loader_server.commands.main as commands
-crew.LEASE_SECONDS = float(sys.argv.pop(1))
+import loader_server.cluster.crew as crew, loader_server.commands.main as commands
+crew.LEASE_SECONDS = 8
 commands.main()
 """
 
@@ -42,14 +44,24 @@ class RayCluster:
         self._start_ray(host, [f"--address={self.address}", f"--num-cpus={cpus}", *options])
         return host
 
-    def serve(self, config, *options, lease=300):
-        """Start `loader-server --ray` on the head. It writes to `self.log`."""
-        self.log = self.folder / "head" / f"command-{len(list(self.folder.glob('head/command-*')))}.log"
-        arguments = [lease, "--config", config, "--ray", self.address, *options]
-        with self.log.open("w") as log:
-            return self.head.start(
+    def remove(self, host):
+        """A raylet that is asked to stop tells the head, which would otherwise have to find out."""
+        raylets = host.processes("raylet/raylet")
+        for raylet in raylets:
+            raylet.terminate()
+        wait_until(lambda: not any(map(alive, raylets)), 60)
+        host.kill()
+
+    def serve(self, config, *options):
+        """Start `loader-server --ray` on the head. The process that this gives writes to its `log`."""
+        path = self.folder / "head" / f"command-{len(list(self.folder.glob('head/command-*')))}.log"
+        arguments = ["--config", config, "--ray", self.address, *options]
+        with path.open("w") as log:
+            command = self.head.start(
                 sys.executable, "-c", _COMMAND, *arguments, stdout=log, stderr=log, env=self._environment
             )
+        command.log = path
+        return command
 
     def python(self, script):
         """Run a Ray driver on the head, and give what it printed."""

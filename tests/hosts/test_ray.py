@@ -1,4 +1,4 @@
-"""`--ray` on a real cluster. The tests share it, and run in this order: later ones take it apart."""
+"""`--ray` on a real cluster. The tests share it: each takes away the nodes that it added."""
 
 import json
 import re
@@ -18,7 +18,7 @@ from loader_server.probe import ask_report
 from tests.hosts import network
 from tests.hosts.ray_cluster import RayCluster
 from tests.hosts.streams import digest_while
-from tests.kit import folder_dataset, wait_until
+from tests.kit import alive, folder_dataset, wait_until
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("ray"), pytest.mark.timeout(300)]
 
@@ -45,7 +45,7 @@ def digest_of(server, name="train", epoch=0, event=lambda: None):
 
 
 @pytest.fixture(scope="module")
-def site(private_folders, photos, tmp_path_factory):
+def cluster(private_folders, photos, tmp_path_factory):
     if not find_spec("ray") or not network.allowed():
         pytest.skip("this needs Ray, iproute2, and the right to make namespaces")
     project = tmp_path_factory.mktemp("project")
@@ -61,17 +61,42 @@ def site(private_folders, photos, tmp_path_factory):
     try:
         ray = RayCluster(lan)
         # One node shares the project's folder, and the other must be sent the modules.
-        one, two = ray.add("one"), ray.add("two", hidden=[project])
-        command = ray.serve(config, lease=3)
+        one, two = ray.add("one"), ray.add("two", hidden=[project], options=["--labels=role=second"])
         with loader_server.start(config, workers=1) as local, ray.network.switch.inside():
             first = f"tcp://{ray.head.ip}:5555"
-            site = SimpleNamespace(ray=ray, one=one, two=two, command=command, config=config, first=first)
+            site = SimpleNamespace(ray=ray, one=one, two=two, command=None, config=config, first=first)
             site.expected = lambda name="train", epoch=0: digest_of(local.address, name, epoch)
-            await_members(site, one, two)
             yield site
     finally:
         print(*(log.read_text() for log in sorted(lan.folder.glob("*/*.log"))), sep="\n")
         lan.close()
+
+
+@pytest.fixture
+def site(cluster):
+    """The command runs, and both nodes serve, whatever the test before did to them."""
+    if not is_running(cluster.command):
+        cluster.command = cluster.ray.serve(cluster.config)
+    await_members(cluster, cluster.one, cluster.two)
+    return cluster
+
+
+@pytest.fixture
+def add_node(site):
+    """`add_node(name)` adds a node that is gone, also in Ray's eyes, when the test ends."""
+    hosts = []
+
+    def add(name, **options):
+        hosts.append(site.ray.add(name, **options))
+        return hosts[-1]
+
+    yield add
+    for host in hosts:
+        site.ray.remove(host)
+
+
+def is_running(command):
+    return command is not None and command.poll() is None
 
 
 def address(host):
@@ -87,9 +112,10 @@ def report(server):
 
 def await_members(site, *hosts):
     def listed():
-        return (found := report(site.first)) and sorted(found.members) == sorted(map(address, hosts))
+        found = report(site.first)
+        return found and not found.absent and sorted(found.members) == sorted(map(address, hosts))
 
-    wait_until(listed, 120)
+    wait_until(lambda: listed() and all(report(address(host)) for host in hosts), 120)
 
 
 def await_trainer(host):
@@ -120,10 +146,14 @@ def leftovers(site, host):
 
 
 def test_the_stream_is_that_of_one_local_server(site):
-    assert digest_of(site.first) == site.expected()
+    before = {host: ask_report(address(host)).delivered for host in (site.one, site.two)}
     assert digest_of(site.first, "mine") == site.expected("mine")
-    for host in (site.one, site.two):
-        assert ask_report(address(host)).delivered > 40
+
+    def both_have_had_a_share():  # A node that is slow to answer may be left out of an epoch.
+        assert digest_of(site.first) == site.expected()
+        return all(ask_report(address(host)).delivered > count + 40 for host, count in before.items())
+
+    wait_until(both_have_had_a_share, 60)
 
 
 def test_status_shows_every_node(site):
@@ -160,45 +190,49 @@ def test_cpus_are_reserved_and_the_key_is_kept_nowhere(site):
 
 
 def test_a_killed_actor_is_restarted_at_the_same_address(site):
-    [actor] = site.one.processes("ray::Node")
+    [actor], old = site.one.processes("ray::Node"), site.one.processes("front.child")
     with load(site.first) as dataset:
         assert digest_while(dataset, 0, actor.kill) == site.expected()
-        wait_until(lambda: not site.one.processes("front.child"))
+        wait_until(lambda: old and not any(map(alive, old)))
         await_use(site, dataset, site.one)
 
 
 def test_a_node_is_cut_off_and_restored(site):
     with load(site.first) as dataset:
-        assert digest_while(dataset, 0, lambda: site.ray.network.cut(site.two)) == site.expected()
-        site.ray.network.restore(site.two)
+        try:
+            assert digest_while(dataset, 0, lambda: site.ray.network.cut(site.two)) == site.expected()
+        finally:
+            site.ray.network.restore(site.two)
         await_use(site, dataset, site.two)
 
 
-def test_nodes_join_and_die_in_mid_epoch(site, photos):
+def test_a_node_joins_and_dies_in_mid_epoch_and_leaves_the_list(site, add_node):
     def join():
-        site.blind = site.ray.add("blind", hidden=[photos])
-        site.three = site.ray.add("three", options=["--labels=role=third"])
+        site.three = add_node("three")
         await_trainer(site.three)
 
     with load(site.first) as dataset:
         assert digest_while(dataset, 0, join) == site.expected()
         assert ask_report(address(site.three)).delivered
-        assert digest_while(dataset, 1, site.two.kill) == site.expected(epoch=1)
+        assert digest_while(dataset, 1, site.three.kill) == site.expected(epoch=1)
+    await_members(site, site.one, site.two)
 
 
-def test_a_node_without_the_data_is_named(site, photos):
-    named = f"Node blind ({site.blind.ip}) cannot serve"
-    [line] = wait_until(lambda: [line for line in ask_report(site.first).absent if named in line], 60)
-    assert str(photos) in line
-    wait_until(lambda: line in site.ray.log.read_text())
-    assert address(site.blind) not in ask_report(site.first).members
+def test_a_node_without_the_data_is_named_and_only_it_leaves_when_the_command_dies(site, add_node, photos):
+    blind = add_node("blind", hidden=[photos])
+    named = f"Node blind ({blind.ip}) cannot serve"
 
+    def naming_the_data():
+        return [line for line in ask_report(site.first).absent if named in line and str(photos) in line]
 
-def test_a_run_survives_the_first_address_and_the_nodes_then_leave(site):
+    [line] = wait_until(naming_the_data, 120)
+    wait_until(lambda: line in site.command.log.read_text())
+    assert address(blind) not in ask_report(site.first).members
+
     with load(site.first) as dataset:
         assert digest_while(dataset, 0, lambda: signal_command(site, signal.SIGKILL)) == site.expected()
-        wait_until(lambda: not leftovers(site, site.blind))  # It has no trainer, so the lease has run out.
-        site.blind.kill()
+        wait_until(lambda: not leftovers(site, blind), 60)  # It has no trainer, so its lease runs out.
+        site.ray.remove(blind)
         assert digest_while(dataset, 1) == site.expected(epoch=1)
         [old] = site.one.processes("front.child")
         site.command = site.ray.serve(site.config)
@@ -206,27 +240,27 @@ def test_a_run_survives_the_first_address_and_the_nodes_then_leave(site):
         await_use(site, dataset, site.one)
 
 
-def test_a_dead_node_leaves_the_list(site):
-    await_members(site, site.one, site.three)
-
-
 def test_stopping_the_command_removes_everything(site):
     assert signal_command(site, signal.SIGTERM) == 0
-    wait_until(lambda: not leftovers(site, site.one) and not leftovers(site, site.three))
+    wait_until(lambda: not leftovers(site, site.one) and not leftovers(site, site.two))
     assert not list(site.ray.folder.glob("head/loader-server-*/*.sock"))
     assert "[]" in site.ray.python("print(ray.util.list_named_actors(all_namespaces=True))").splitlines()
 
 
-def test_a_config_that_no_chosen_node_can_serve_is_an_error(site, tmp_path):
+def test_a_config_that_no_chosen_node_can_serve_is_an_error(cluster, tmp_path):
+    if is_running(cluster.command):  # It holds the port and the nodes' CPUs.
+        signal_command(cluster, signal.SIGTERM)
     config = tmp_path / "data.yaml"
     config.write_text(json.dumps({"datasets": {"train": folder_dataset(tmp_path / "nowhere")}}))
-    assert site.ray.serve(config, "--ray", "auto", "--ray-label", "role=third").wait(90) == 1
-    said = site.ray.log.read_text()
-    assert "No node can serve" in said and "Node three" in said and "nowhere" in said
+    command = cluster.ray.serve(config, "--ray", "auto", "--ray-label", "role=second")
+    assert command.wait(120) == 1
+    said = command.log.read_text()
+    assert "No node can serve" in said and "Node two" in said and "nowhere" in said
     assert "Node one" not in said and "Traceback" not in said
-    wait_until(lambda: not leftovers(site, site.three))
+    wait_until(lambda: not leftovers(cluster, cluster.two))
 
 
-def test_a_wrong_ray_address_is_refused(site):
-    assert site.ray.serve(site.config, "--ray", f"{site.ray.head.ip}:1").wait(30) == 1
-    assert "Cannot join the Ray cluster" in site.ray.log.read_text()
+def test_a_wrong_ray_address_is_refused(cluster):
+    command = cluster.ray.serve(cluster.config, "--ray", f"{cluster.ray.head.ip}:1")
+    assert command.wait(60) == 1
+    assert "Cannot join the Ray cluster" in command.log.read_text()

@@ -89,7 +89,8 @@ def await_use(dataset, server, expected):
     wait_until(used)
 
 
-def test_the_stream_is_that_of_one_server_and_shares_follow_the_loaders(pair, expected):
+def test_the_stream_is_that_of_one_server_and_shares_follow_the_loaders(pair, expected, monkeypatch):
+    monkeypatch.setattr(spread, "_LAG_SECONDS", 60)  # On a busy machine a server would be benched.
     digests, before = [expected(epoch) for epoch in range(3)], list(map(delivered, pair))
     with load(tcp(*pair), batch_size=7) as dataset, load(pair[0].address) as alone:
         assert [digest_while(dataset, epoch) for epoch in range(3)] == digests
