@@ -110,7 +110,8 @@ def check_limits(workers: int = 1) -> None:
 
 def _ulimit(kind: int) -> int:
     limit = resource.getrlimit(kind)[0]
-    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
+    exempt = kind == resource.RLIMIT_NPROC and os.getuid() == 0
+    return sys.maxsize if exempt or limit == resource.RLIM_INFINITY else limit
 
 
 def _threads_in_use() -> int:

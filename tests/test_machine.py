@@ -73,6 +73,7 @@ def test_automatic_workers_stay_within_the_limits(root, monkeypatch, kind):
     monkeypatch.setattr(
         resource, "getrlimit", lambda asked: (64 if asked == kind else resource.RLIM_INFINITY,) * 2
     )
+    monkeypatch.setattr("os.getuid", lambda: 1000)
     monkeypatch.setattr(machine, "_threads_in_use", lambda: 40)
     workers = machine.cores(root("0::/", {}))
     assert 1 < workers < 32
