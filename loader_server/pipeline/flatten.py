@@ -58,6 +58,8 @@ def _walk(value: Any, arrays: list[NDArray[Any] | Finished], values: list[Plain]
         height, width, channels = value.pixels.shape
         erased = () if value.erased is None else (_walk(value.erased, arrays, values),)
         return ("tensor", erased, (), "", "uint8", (channels, height, width), value.finish)
+    if type(value) is np.int64:  # A label, which would otherwise wait for every check below.
+        return _array("number", np.asarray(value), arrays)
     if type(value) in _NUMBERS:
         return _number(value, _NUMBERS[type(value)], arrays)
     if branch := _branch(value):
@@ -96,6 +98,8 @@ def _walk(value: Any, arrays: list[NDArray[Any] | Finished], values: list[Plain]
 def _branch(value: Any) -> tuple[str, Iterable[Any], tuple[Plain, ...], str] | None:
     """The kind, the items, the keys and the name of a value that has parts."""
     kind = type(value)
+    if kind is tuple:
+        return ("tuple", value, (), "")
     if isinstance(value, enum.Enum):
         return ("enum", (_enum_value(value), value.name or str(value.value)), (), kind.__name__)
     if isinstance(value, (tuple, list)):

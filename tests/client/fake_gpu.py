@@ -94,8 +94,11 @@ class FakeGpu(TorchFunctionMode):
             self._check(block)
         if name == "cpu" and blocks[0]:
             return _plain_copy(args[0])
-        if name == "to" and isinstance(args[1], torch.device) and args[1] != CPU and not blocks[0]:
-            return self._upload(*args, **kwargs)
+        if name == "to" and isinstance(target := kwargs.get("device") or args[1], torch.device):
+            if blocks[0] and target == blocks[0].device:
+                return args[0]
+            if target != CPU:
+                return self._upload(*args, **kwargs)
         if not any(blocks):
             return func(*args, **kwargs)
         if not all(blocks) or name == "numpy":

@@ -36,10 +36,10 @@ class Record:
 
 
 class Encoding(UserDict):
-    """Shaped like the BatchEncoding of Transformers."""
+    """Like the BatchEncoding of Transformers, it moves only the tensors at its top level."""
 
     def to(self, device, *, non_blocking=False):
-        self.data = {key: value.to(device, non_blocking=non_blocking) for key, value in self.items()}
+        self["images"] = self["images"].to(device=device, non_blocking=non_blocking)
         return self
 
 
@@ -217,7 +217,7 @@ def containers(samples):
         tv_tensors.Image(images),
         Pair(images, "text"),
         OrderedDict(images=images),
-        Encoding(images=images),
+        Encoding(images=images, labels=[{"boxes": images + 1}]),
         MappingProxyType({"images": images}),
         Plain(images),
     ]
@@ -232,6 +232,10 @@ def test_what_a_collate_fn_returns_keeps_its_classes(gpu, device, channels_last)
     for tensor in tensors_of(batch):
         assert tensor.is_pinned() if device == "cpu" else tensor.device.type == "cuda"
         assert tensor.dim() != 4 or tensor.is_contiguous(memory_format=torch.channels_last) == channels_last
+
+
+def test_a_batchs_own_copy_to_mps_is_not_left_running(stand_in):
+    assert collator("mps").placement.move(Encoding(images=torch.ones(2)))["images"].device.type == "mps"
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

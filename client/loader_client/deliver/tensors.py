@@ -39,7 +39,9 @@ def map_tensors(
             return _like(value, change(value))
         if hasattr(type(value), method):
             result = call(getattr(value, method))
-            return value if result is None else result
+            value = value if result is None else result
+            if not isinstance(value, Mapping):  # BatchEncoding's `to` skips the tensors in nested lists.
+                return value
         parts = _parts(value)
         changed = {key: new for key, part in parts.items() if (new := visit(part)) is not part}
         return _replace(value, parts, changed) if changed else value
