@@ -1,9 +1,9 @@
 """`RemoteDataset`: what a training loop holds in place of a DataLoader."""
 
+import inspect
 import operator
 import os
 import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
@@ -11,13 +11,15 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from loader_client import callers, state
+from loader_client.agreement import Agreement
 from loader_client.connection import Connection
 from loader_client.cursor import Cursor, Place
 from loader_client.deliver.collate import Collator
 from loader_client.deliver.placement import Placement
 from loader_client.errors import LoaderError
+from loader_client.iterator import Pass, Shared
 from loader_client.order import Order, checksum
-from loader_client.prefetch import Counts, Prefetch
+from loader_client.prefetch import Counts
 from loader_client.ranks import Ranks
 from loader_client.receive.target import Server, Target
 from loader_client.steps import Split
@@ -25,8 +27,6 @@ from loader_client.views import DatasetView, SamplerView
 from loader_protocol.messages import MAX_BATCH, MAX_INDEX
 
 _MAX_PREFETCH = 256
-_first_epochs: dict[object, int] = {}
-"""How often this process has run epoch 0 of each shuffled order without having chosen it."""
 
 
 class RemoteDataset(IterableDataset[Any]):
@@ -37,6 +37,7 @@ class RemoteDataset(IterableDataset[Any]):
 
     batch_sampler = None
     """Lightning reads it from any loader that has a `sampler`."""
+    _built = False
 
     def __init__(
         self,
@@ -71,14 +72,26 @@ class RemoteDataset(IterableDataset[Any]):
         self.collate_fn = collate_fn
         self._channels_last = channels_last
         self._with_index = with_index
-        self._depth = _whole("prefetch_batches", prefetch_batches, 1, _MAX_PREFETCH)
+        depth = _whole("prefetch_batches", prefetch_batches, 1, _MAX_PREFETCH)
         self._order = Order(shuffle, _whole("seed", seed, -(2**63), 2**64 - 1), indices, sampler)
         self._pad = self._order.random if pad is None else pad
         self._ranks = Ranks(rank, world_size, shard)
         self._cursor = Cursor()
         self._counts = Counts()
-        self._drawn = (-1, "")
         self._connection = Connection(Target.parse(server, name, key_file), timeout)
+        agreement = Agreement(sharded=self._ranks.shard is not False)
+        self._shared = Shared(self._connection, self._order, self._cursor, self._counts, agreement, depth)
+        self._built = True
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """Prefetched batches and the other ranks rely on the arguments. A subclass may add attributes."""
+        public = self._built and not name.startswith("_")
+        if public and (type(self) is RemoteDataset or name in inspect.signature(RemoteDataset).parameters):
+            raise AttributeError(
+                f"Setting {name} on a RemoteDataset would have no effect. Make a new one with the arguments that "
+                "you want; load_state_dict(old.state_dict()) carries its place over."
+            )
+        super().__setattr__(name, value)
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
@@ -92,25 +105,30 @@ class RemoteDataset(IterableDataset[Any]):
                 "epoch. It already gives batches: iterate over it directly."
             )
         callers.refuse_accelerate_loader()
-        return self._pass()
+        return Pass(self._shared, lambda: self._split(self._order.length(self._size())), self._collator)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. Without it, epochs count up from 0."""
         callers.finish_lightning_restore()
         self._cursor.set_epoch(_whole("epoch", epoch, 0, MAX_INDEX - 2))
+        self._order.epoch_set_on_sampler()  # The later choice wins.
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loop is, as plain data. It is the same on every rank."""
-        return state.save(self._cursor.place, self._basis(self._cursor.place))
+        place = self._cursor.place
+        if place.complete and self._share():  # The shares may differ in length.
+            place = place._replace(samples=0)
+        return state.save(place, self._basis(place, self._cursor.draw))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved state, with any batch size or world size."""
-        self._cursor.restore(state.load(state_dict, self._basis))
+        self._cursor.restore(state.load(state_dict, lambda place: self._basis(place, saved=state_dict)))
+        self._order.epoch_set_on_sampler()  # The later choice wins.
 
     @property
     def world_size(self) -> int:
         """How many ranks share a pass: 1 if this one gets every sample."""
-        return self._ranks.resolve(self._order.random)[1]
+        return (self._share() or self._ranks.resolve(self._order.random))[1]
 
     @property
     def classes(self) -> list[str]:
@@ -171,59 +189,6 @@ class RemoteDataset(IterableDataset[Any]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _pass(self) -> Iterator[Any]:
-        split = self._split(self._order.length(self._size()))
-        if self._cursor.abandoned and split.world_size > 1 and self._order.random:
-            raise LoaderError(
-                "The last pass stopped early, perhaps on this rank alone, so the ranks may disagree about "
-                "the epoch. Call set_epoch(epoch) on every rank before each pass."
-            )
-        start = self._cursor.begin()
-        if start.complete:
-            return
-        current = self._prefetch(start, split)
-        try:
-            self._refill(current, split)
-            while current:
-                step, batch = current.take(lambda: self._refill(current, split))
-                self._cursor.place = Place(start.epoch, step.reached, step.last)
-                if step.last and start.epoch == 0:
-                    self._warn_of_replay()
-                yield batch
-                del batch  # So that its memory is free for reuse while the next one is awaited.
-                if step.last:
-                    return
-                self._refill(current, split)
-            self._cursor.place = start._replace(complete=True)  # Nothing was left for this rank.
-        finally:
-            current.cancel()
-
-    def _prefetch(self, start: Place, split: Split) -> Prefetch:
-        guess, self._connection.guess = self._connection.guess, None
-        if guess is not None:
-            if start == Place(guess.epoch):
-                guess.confirm()
-                return guess
-            guess.cancel()
-        return self._plan(start, split, guess=False)
-
-    def _plan(self, start: Place, split: Split, *, guess: bool) -> Prefetch:
-        order = self._order.of_epoch(self._size(), start.epoch)
-        if self._order.sampler is not None:
-            self._drawn = (start.epoch, checksum(order))
-        steps = split.steps(len(order), start.samples)
-        return Prefetch(self._order.seed, start.epoch, order, steps, self._counts, guess=guess)
-
-    def _refill(self, current: Prefetch, split: Split) -> None:
-        connection = self._connection
-        receiver, assemble = connection.receiver(), connection.assembler(self._collator)
-        current.fill(self._depth, receiver, assemble)
-        # A sampler is never run ahead of time: the loop may change its weights between epochs.
-        if len(current) < self._depth and self._order.sampler is None:
-            if connection.guess is None:
-                connection.guess = self._plan(Place(current.epoch + 1), split, guess=True)
-            connection.guess.fill(self._depth - len(current), receiver, assemble)
-
     def _collator(self) -> Collator:
         placement = Placement(self.device, self.pin_memory, self._channels_last)
         return Collator(self._connection.info().name, placement, self.collate_fn, self._with_index)
@@ -231,38 +196,31 @@ class RemoteDataset(IterableDataset[Any]):
     def _size(self) -> int:
         return self._connection.info().size
 
+    def _share(self) -> tuple[int, int] | None:
+        return self._ranks.of_sampler(self._order.share)
+
     def _split(self, length: int) -> Split:
-        rank, world_size = self._ranks.resolve(self._order.random)
+        share = self._share()
+        rank, world_size = (0, 1) if share else self._ranks.resolve(self._order.random)
         if self.drop_last and length < self.batch_size * world_size:
             raise LoaderError(
                 f"{self._connection.info().name}: {length:,} samples do not fill one step (batch size "
                 f"{self.batch_size:,} on {world_size} rank(s)), so drop_last=True would leave nothing. "
                 "Lower batch_size, or set drop_last=False."
             )
-        return Split(self.batch_size, rank, world_size, self.drop_last, self._pad)
+        return Split(self.batch_size, rank, world_size, self.drop_last, self._pad, share)
 
-    def _basis(self, place: Place) -> state.Basis:
+    def _basis(self, place: Place, draw: str = "", saved: Mapping[str, Any] | None = None) -> state.Basis:
         info, order = self._connection.info(), self._order
         basis: state.Basis = {"size": info.size, "fingerprint": info.fingerprint}
         basis |= {"seed": order.seed, "order": order.describe()}
-        if order.sampler is not None and place.samples and not place.complete:
-            epoch, drawn = self._drawn
-            basis["draw"] = (
-                drawn if epoch == place.epoch else checksum(order.of_epoch(info.size, place.epoch))
-            )
-        return basis
-
-    def _warn_of_replay(self) -> None:
-        if not self._order.random or self._cursor.chosen:
-            return
-        key = (os.getpid(), self._connection.info().fingerprint, self._order.seed, self._order.describe())
-        _first_epochs[key] = _first_epochs.get(key, 0) + 1
-        if _first_epochs[key] == 2:
-            warnings.warn(
-                "A new RemoteDataset has replayed epoch 0, with the same order and augmentation. That is "
-                "right for a new experiment; within one, keep the dataset or call set_epoch(epoch).",
-                stacklevel=3,
-            )
+        if order.sampler is None or not place.samples or place.complete:
+            return basis
+        share = self._share()
+        by_share = "world_size" in saved if saved else share is not None
+        if by_share:  # Each rank has a draw of its own, which a common state cannot hold.
+            return basis | order.describe_share(share[1] if share else 1)
+        return basis | {"draw": draw or checksum(order.of_epoch(info.size, place.epoch, scratch=True))}
 
 
 def _whole(name: str, value: int, least: int, most: int) -> int:

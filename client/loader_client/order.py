@@ -1,16 +1,16 @@
 """Which sample stands at which position of an epoch. Batch size and world size play no part."""
 
-import contextlib
 import hashlib
-import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.utils.data import DistributedSampler
 
 from loader_client.errors import LoaderError
+from loader_client.samplers import find_share, scratch_copy, seeded
 from loader_protocol.hashing import stream, word
 
 Indices = NDArray[np.int64]
@@ -36,15 +36,12 @@ class Order:
     def __init__(self, shuffle: bool, seed: int, indices: Iterable[int] | None, sampler: Any) -> None:
         if shuffle and sampler is not None:
             raise ValueError("Give shuffle=True or a sampler, not both: the sampler decides the order.")
-        if (replicas := getattr(sampler, "num_replicas", 1)) > 1:
-            raise ValueError(
-                f"This sampler shards itself (num_replicas={replicas}), and RemoteDataset shards too, so "
-                "each rank would see a part of a part. Use shuffle=True, or a sampler for the whole epoch."
-            )
         self.shuffle = shuffle
         self.seed = seed
         self.subset = None if indices is None else as_indices(indices, "indices")
         self.sampler = sampler
+        self.share = None if sampler is None else find_share(sampler)
+        self._sampler_epoch: object = 0
 
     @property
     def random(self) -> bool:
@@ -57,10 +54,11 @@ class Order:
     def length(self, size: int) -> int:
         return self.population(size) if self.sampler is None else len(self.sampler)
 
-    def of_epoch(self, size: int, epoch: int) -> Indices:
+    def of_epoch(self, size: int, epoch: int, *, scratch: bool = False) -> Indices:
+        """With `scratch`, a copy of the sampler is drawn from."""
         population = self.population(size)
         if self.sampler is not None:
-            picks = _checked(self._draw(epoch), population, "The sampler")
+            picks = _checked(self._draw(self.seed, epoch, scratch), population, "The sampler")
         else:
             picks = permutation(population, self.seed, epoch) if self.shuffle else np.arange(population)
         return picks if self.subset is None else _checked(self.subset, size, "indices")[picks]
@@ -70,11 +68,30 @@ class Order:
         kind = "sampled" if self.sampler is not None else "shuffled" if self.shuffle else "sequential"
         return kind if self.subset is None else f"{kind} over indices {checksum(self.subset)}"
 
-    def _draw(self, epoch: int) -> Indices:
-        if hasattr(self.sampler, "set_epoch"):
-            self.sampler.set_epoch(epoch)
-        with _seeded(int(word("sampler", self.seed, epoch)), getattr(self.sampler, "generator", None)):
-            return as_indices(self.sampler, "The sampler")
+    def describe_share(self, world_size: int) -> dict[str, int | str]:
+        """What decides the draws of a sampler that shards itself, as far as that is the same on all ranks."""
+        values: dict[str, int | str] = {"world_size": world_size}
+        if self.share and isinstance(sampler := self.share.sampler, DistributedSampler) and sampler.shuffle:
+            values["sampler_seed"] = int(sampler.seed)
+        return values
+
+    def follows_seed(self, epoch: int) -> bool:
+        """Whether the sampler draws from generators that the seed decides."""
+        return not np.array_equal(*(self._draw(seed, epoch, True) for seed in (self.seed, self.seed + 1)))
+
+    def epoch_set_on_sampler(self) -> int | None:
+        """The epoch that the loop has given to a sampler that shards itself, since the last call or draw."""
+        epoch = getattr(self.share.sampler, "epoch", None) if self.share else None
+        before, self._sampler_epoch = self._sampler_epoch, epoch
+        return int(epoch) if isinstance(epoch, int | np.integer) and epoch != before and epoch >= 0 else None
+
+    def _draw(self, seed: int, epoch: int, scratch: bool) -> Indices:
+        sampler = scratch_copy(self.sampler) if scratch else self.sampler
+        try:
+            with seeded(sampler, int(word("sampler", seed, epoch)), epoch):
+                return as_indices(sampler, "The sampler")
+        finally:
+            self.epoch_set_on_sampler()
 
 
 def checksum(indices: Indices) -> str:
@@ -86,18 +103,3 @@ def _checked(indices: Indices, size: int, what: str) -> Indices:
     if len(wrong):
         raise LoaderError(f"{what} holds {wrong[0]}, but the {size:,} samples are numbered 0 to {size - 1}.")
     return indices
-
-
-@contextlib.contextmanager
-def _seeded(seed: int, own: object) -> Iterator[None]:
-    """Seed every generator that a sampler may draw from, and put them all back afterwards."""
-    with contextlib.ExitStack() as restore:
-        restore.callback(random.setstate, random.getstate())
-        restore.callback(np.random.set_state, np.random.get_state())
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-        for generator in (torch.default_generator, own):
-            if isinstance(generator, torch.Generator):
-                restore.callback(generator.set_state, generator.get_state())
-                generator.manual_seed(seed)
-        yield

@@ -1,5 +1,6 @@
 """Keeps a few batches on order ahead of the trainer, across the end of an epoch too."""
 
+import copy
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from loader_client.errors import LoaderError
 from loader_client.order import Indices
 from loader_client.receive.receiver import Receiver
 from loader_client.receive.ticket import Assemble, Ticket
@@ -31,6 +33,9 @@ class Prefetch:
         self, seed: int, epoch: int, order: Indices, steps: Iterator[Step], counts: Counts, *, guess: bool
     ) -> None:
         self.epoch = epoch
+        self.taken = 0
+        """Steps that have been handed out, or have failed."""
+        self.reached = 0
         self._seed = seed
         self._order = order
         self._steps = steps
@@ -58,19 +63,40 @@ class Prefetch:
             receiver.submit(ticket, self._counts.waited)
 
     def take(self, refill: Callable[[], None]) -> tuple[Step, Any]:
+        """The next batch. It leaves the queue only once it is returned, or has raised an error of its own."""
         assert self._receiver
         step, ticket = self._queue[0]
+        if _spent(ticket):  # An interrupt came while it was being handed over.
+            ticket = Ticket(self._seed, self.epoch, self._order, ticket.positions, ticket.assemble)
+            self._queue[0] = step, ticket
+            self._receiver.submit(ticket, self._counts.waited)
         counts, asked = self._counts, time.monotonic()
-        batch = self._receiver.take(ticket)
-        counts.waited += time.monotonic() - asked
+        try:
+            batch = self._receiver.take(ticket)
+        except Exception as error:
+            if _spent(ticket):
+                self._advance()
+            if isinstance(
+                error, LoaderError
+            ):  # Its traceback is a cycle, which would keep a dropped pass open.
+                raise copy.copy(error.with_traceback(None)) from error.__cause__
+            if isinstance(error, StopIteration):  # The loop would take it for the end of the epoch.
+                raise LoaderError("collate_fn raised StopIteration.") from error
+            raise
+        finally:
+            counts.waited += time.monotonic() - asked
+        refill()
         counts.began = counts.began or asked
         counts.batches += 1
         counts.samples += len(step.positions)
         counts.shared += ticket.shared
         counts.replaced += len(ticket.replaced)
-        self._queue.popleft()
-        refill()
+        self._advance()
         return step, batch
+
+    def _advance(self) -> None:
+        self.reached = self._queue.popleft()[0].reached
+        self.taken += 1
 
     def confirm(self) -> None:
         """The guess was right."""
@@ -83,3 +109,7 @@ class Prefetch:
         while self._queue:
             assert self._receiver
             self._receiver.cancel(self._queue.pop()[1])
+
+
+def _spent(ticket: Ticket) -> bool:
+    return ticket.done.is_set() and ticket.result is None

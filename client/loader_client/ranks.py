@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch.distributed
 
 from loader_client.errors import LoaderError
+from loader_client.samplers import Share
 
 
 @dataclass
@@ -17,10 +18,25 @@ class Ranks:
     """The process id, rank and world size at first use."""
 
     def __post_init__(self) -> None:
+        if self.shard not in (None, False, True):
+            raise ValueError(
+                f"shard must be True, False or None, not {self.shard!r}. rank and world_size pick a shard."
+            )
+        self.shard = None if self.shard is None else bool(self.shard)
         if (self.rank is None) != (self.world_size is None):
             raise ValueError("Give both rank and world_size, or neither.")
         if self.rank is not None and self.world_size is not None and not 0 <= self.rank < self.world_size:
             raise ValueError(f"rank={self.rank} does not fit world_size={self.world_size}.")
+
+    def of_sampler(self, share: Share | None) -> tuple[int, int] | None:
+        """The rank and world size of a sampler that shards itself. What it does not say is this process's."""
+        if share is None:
+            return None
+        rank, world_size = share.rank, share.world_size
+        if rank is None or not world_size:
+            ours = self.resolve(True)
+            rank, world_size = ours[0] if rank is None else rank, world_size or ours[1]
+        return (rank, world_size) if rank < world_size > 1 else None
 
     def resolve(self, random_order: bool) -> tuple[int, int]:
         """The rank and world size to shard by."""

@@ -21,6 +21,12 @@ class Split:
     drop_last: bool
     pad: bool
     """Repeat samples where there is no other way to give every rank the same number of steps."""
+    share: tuple[int, int] | None = None
+    """The rank and world size of a sampler that shards itself, whose order is not cut again."""
+
+    @property
+    def ranks(self) -> tuple[int, int]:
+        return self.share or (self.rank, self.world_size)
 
     def count(self, length: int, start: int = 0) -> int:
         """This rank's steps from position `start` to the end of an epoch of `length`."""
@@ -30,10 +36,12 @@ class Split:
     def steps(self, length: int, start: int = 0) -> Iterator[Step]:
         full, closing = self._widths(length - start)
         count = self.count(length, start)
+        # Whole turns round the order give the same indices, and each rank an augmentation of its own.
+        offset = self.share[0] * length if self.share else 0
         for number in range(count):
             width = self.batch_size * self.world_size if number < full else closing[number - full]
             share, extra = divmod(width, self.world_size)
-            first = start + self.rank * share + min(self.rank, extra)
+            first = offset + start + self.rank * share + min(self.rank, extra)
             start += width
             positions = range(first, first + share + (self.rank < extra))
             yield Step(positions, min(start, length), number == count - 1)

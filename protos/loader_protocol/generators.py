@@ -1,12 +1,13 @@
 """Seeds the random generators that user code draws from: the global ones, and those that objects own."""
 
+import contextlib
 import functools
 import gc
 import itertools
 import random
 import sys
 import sysconfig
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -43,6 +44,21 @@ def set_global_seeds(for_random: int, for_numpy: int, for_torch: int) -> None:
         torch.default_generator.manual_seed(for_torch)  # `torch.manual_seed` takes 100 times as long.
 
 
+@contextlib.contextmanager
+def keeping_states(generators: Iterable[Any]) -> Iterator[None]:
+    """Put these generators, and the global ones, back as they were."""
+    torch = sys.modules.get("torch")
+    with contextlib.ExitStack() as restore:
+        for each in (random, np.random, *([torch.default_generator] if torch else []), *generators):
+            if isinstance(each, np.random.Generator):
+                restore.callback(setattr, each.bit_generator, "state", each.bit_generator.state)
+            elif hasattr(each, "get_state"):
+                restore.callback(each.set_state, each.get_state())
+            elif not isinstance(each, random.SystemRandom):
+                restore.callback(each.setstate, each.getstate())
+        yield
+
+
 class Generators:
     """Finds, once, every generator of `random`, NumPy or torch that an object can reach.
 
@@ -50,6 +66,7 @@ class Generators:
     """
 
     def __init__(self, owner: object) -> None:
+        self.found: list[object] = []
         self._seeders: list[Seeder] = []
         self._visit(owner, {}, 0)
 
@@ -67,6 +84,7 @@ class Generators:
             return
         seen[id(value)] = value
         if seeder := _seeder(value):
+            self.found.append(value)
             self._seeders.append(seeder)
             return
         parts, before = iter(_parts(value)), len(self)
@@ -116,6 +134,8 @@ def _parts(value: Any) -> Iterable[object]:
     if issubclass(kind, type):
         own = _is_users(sys.modules.get(value.__module__))
         return [*vars(value).values(), *value.__bases__] if own else ()
+    if str(kind.__module__).startswith("loader_client."):  # Another thread changes what a loader holds.
+        return ()
     return gc.get_referents(value)
 
 

@@ -117,6 +117,19 @@ def test_a_new_dataset_for_every_epoch_warns_once(remote):
     assert [str(warning.message)[:40] for warning in caught] == ["A new RemoteDataset has replayed epoch 0"]
 
 
+@pytest.mark.parametrize(
+    ("name", "seeds", "warned"), [("train", [0, 0, 0], 1), ("train", [0, 1, 2], 0), ("val", [0, 0, 0], 0)]
+)
+def test_new_unshuffled_loaders_warn_if_they_repeat_an_augmentation(remote, name, seeds, warned):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for seed in seeds:
+            list(remote(name, indices=range(4), seed=seed))
+    assert [warning.filename for warning in caught if "test-time" in str(warning.message)] == [
+        __file__
+    ] * warned
+
+
 def test_inside_a_dataloader_with_workers_it_raises(remote):
     with pytest.raises(LoaderError, match="would repeat the whole epoch"):
         list(DataLoader(remote(), batch_size=None, num_workers=1, multiprocessing_context="fork"))

@@ -85,11 +85,6 @@ def test_a_samplers_set_epoch_is_called():
     assert sampler.epoch == 4
 
 
-def test_a_sampler_that_shards_itself_is_refused():
-    with pytest.raises(ValueError, match=r"shards itself \(num_replicas=2\)"):
-        Order(False, 0, None, DistributedSampler(range(9), num_replicas=2, rank=0))
-
-
 def test_a_sampler_picks_among_the_indices():
     assert Order(False, 0, [10, 20, 30], [2, 2, 0]).of_epoch(40, 0).tolist() == [30, 30, 10]
 

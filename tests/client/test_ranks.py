@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 import torch
 
@@ -102,3 +103,10 @@ def test_a_real_torchrun_of_two_processes(server, remote, tmp_path):
     assert [step[0]["total"] for step in steps[:8]] == [14] * 6 + [13, 2]
     alone.load_state_dict(steps[2][0]["state"])
     assert torch.cat([batch[2] for batch in alone]).tolist() == expected[42:99]
+
+
+def test_shard_takes_what_equals_a_bool_and_refuses_the_rest(remote, rank_1_of_2):
+    assert [remote(shuffle=True, shard=shard).world_size for shard in (0, np.False_, 1)] == [1, 1, 2]
+    for wrong in (2, "false"):
+        with pytest.raises(ValueError, match="shard must be True, False or None"):
+            remote(shard=wrong)
