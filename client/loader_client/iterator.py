@@ -160,7 +160,7 @@ class Pass(Iterator[Any]):
 
     def _settings(self) -> Values:
         info, order, split = self._shared.connection.info(), self._shared.order, self._split
-        settings: Values = {"dataset": f"{info.size:,} samples ({info.fingerprint})"}
+        settings: Values = {"dataset": f"{info.name}, {info.size:,} samples ({info.fingerprint})"}
         settings |= {"order": order.describe(), "batch size": split.batch_size}
         settings |= {"drop_last": bool(split.drop_last), "pad": bool(split.pad)}
         if order.random:

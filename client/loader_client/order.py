@@ -77,7 +77,7 @@ class Order:
 
     def follows_seed(self, epoch: int) -> bool:
         """Whether the sampler draws from generators that the seed decides."""
-        return not np.array_equal(*(self._draw(seed, epoch, True) for seed in (self.seed, self.seed + 1)))
+        return not np.array_equal(self._draw(self.seed, epoch, True), self._draw(self.seed + 1, epoch, True))
 
     def epoch_set_on_sampler(self) -> int | None:
         """The epoch that the loop has given to a sampler that shards itself, since the last call or draw."""

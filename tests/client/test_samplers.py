@@ -120,10 +120,10 @@ def test_a_sampler_that_shards_itself_is_used_as_it_is_and_resumes_from_rank_0s_
         reference.set_epoch(1)
         first.set_epoch(1)
         batches = list(islice(first, 2))
-        states.append((first.state_dict(), None))
+        states.append([first.state_dict()])
         resumed.load_state_dict(states[0][0])
         batches += resumed
-        states[-1] = states[-1][0], resumed.state_dict()
+        states[-1].append(resumed.state_dict())
         assert indices_of(batches) == list(reference)
         assert (len(first), len(first.sampler), first.world_size) == (len(batches), len(reference), 3)
         images += [hashlib.sha1(image.numpy()).digest() for batch in batches for image in batch[0]]
