@@ -4,11 +4,12 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 import torch
-from accelerate.data_loader import DataLoaderStateMixin
+from accelerate.data_loader import DataLoaderStateMixin, skip_first_batches
 from accelerate.state import GradientState
-from accelerate.utils import recursively_apply
+from accelerate.utils import compare_versions, recursively_apply
 
 from loader_client.dataset import RemoteDataset
 from loader_client.errors import LoaderError
@@ -61,10 +62,22 @@ class RemoteTrainerMixin(_Trainer):  # type: ignore[misc]
             self.gather_function = dataloader.gather  # The Trainer puts its own back afterwards.
         return super().evaluation_loop(dataloader, *arguments, **options)
 
+    def train(self, *arguments: Any, **options: Any) -> Any:
+        if not isinstance(self.train_dataset, RemoteDataset):
+            return super().train(*arguments, **options)
+        # Before 5.25 the Trainer has no `get_resumed_dataloader`, and calls this function in its place.
+        with patch("transformers.trainer.skip_first_batches", self._resume, create=True):
+            return super().train(*arguments, **options)
+
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        """Go straight to the saved place, where the Trainer would fetch and discard batches."""
         if not isinstance(dataloader, _Batches):
             return super().get_resumed_dataloader(dataloader, num_batches)
+        return self._resume(dataloader, num_batches)
+
+    def _resume(self, dataloader: Any, num_batches: int) -> Any:
+        """Go straight to the saved place, where the Trainer would fetch and discard batches."""
+        if not isinstance(dataloader, _Batches):
+            return skip_first_batches(dataloader, num_batches)
         path = Path(self._resumed_from, _STATE_FILE)
         afresh = "set ignore_data_skip=True to start the epoch afresh"
         if not path.exists():
@@ -85,8 +98,19 @@ class RemoteTrainerMixin(_Trainer):  # type: ignore[misc]
             Path(output_dir, _STATE_FILE).write_text(json.dumps(saved))
 
     def _load_optimizer_and_scheduler(self, checkpoint: Any) -> None:
+        if checkpoint and isinstance(self.train_dataset, RemoteDataset):
+            _refuse_miscount(len(self.train_dataset), self.args.gradient_accumulation_steps)
         super()._load_optimizer_and_scheduler(checkpoint)
         self._resumed_from = checkpoint
+
+
+def _refuse_miscount(batches: int, accumulated: int) -> None:
+    """An old Trainer takes a short step at the end of each epoch, but leaves it out of its count."""
+    if batches > accumulated and batches % accumulated and compare_versions("transformers", "<", "4.52"):
+        raise LoaderError(
+            f"Transformers before 4.52 resumes at the wrong place if an epoch's {batches:,} batches are not a "
+            f"multiple of gradient_accumulation_steps ({accumulated:,}). Upgrade it, and resume again."
+        )
 
 
 def _step(dataset: RemoteDataset) -> int:

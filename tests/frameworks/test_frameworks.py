@@ -16,11 +16,13 @@ each_framework = pytest.mark.parametrize("framework", ["lightning", "accelerate"
 
 @pytest.fixture(scope="module")
 def results(server, tmp_path_factory):
-    """`results(framework)` is what each rank of its job reported. A job runs once."""
+    """`results(framework)` is what each rank of its job reported. A job runs once, even if it fails."""
 
     @functools.cache
     def of(framework):
-        folder = tmp_path_factory.mktemp(framework)
+        folder = tmp_path_factory.getbasetemp() / f"job-{framework}"
+        assert not folder.exists(), "this job failed in an earlier test"
+        folder.mkdir()
         torchrun("-m", f"tests.frameworks.jobs.with_{framework}", server.address, folder, cwd=ROOT)
         return [torch.load(folder / f"rank{rank}.pt") for rank in range(2)]
 
@@ -83,6 +85,17 @@ def test_the_trainer_resumes_with_gradient_accumulation(results):
         unbroken, resumed = rank["accumulated"]
         assert resumed["seen"] == unbroken["seen"][7 + 3 :]
         assert same_weights(resumed, unbroken)
+
+
+def test_a_trainer_from_before_5_25_resumes_to_the_same_weights(results):
+    for rank in results("transformers"):
+        assert rank["older"]["seen"] == rank["unbroken"]["seen"][STOP:]
+        assert same_weights(rank["older"], rank["unbroken"])
+
+
+def test_a_trainer_from_before_4_52_is_refused_where_it_would_miscount(results):
+    for rank in results("transformers"):
+        assert "7 batches are not a multiple of gradient_accumulation_steps (3)" in rank["miscounted"]
 
 
 def test_the_trainer_refuses_to_resume_an_epoch_with_another_step_size(results):
