@@ -7,7 +7,7 @@ demo: .venv/.installed
 	$(BIN)/loader-server demo
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -n 2 -m "not frameworks and not cluster"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not frameworks and not cluster"
 
 test-frameworks: .venv/.installed-dev
 	$(BIN)/pytest -m frameworks
@@ -28,5 +28,7 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
+	@# pip would compile on one core. Some packages hold files that are not meant to compile.
+	$(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib loader_server client protos || true
 	touch $@ .venv/.installed
