@@ -4,17 +4,20 @@ import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
 
 IN_FLIGHT = 32
 """Reads that one loader has under way or holds unused."""
 
 
-class Fetcher:
-    def __init__(self, read: Callable[[int], bytes]) -> None:
+class Fetcher(Generic[T]):
+    def __init__(self, read: Callable[[int], T]) -> None:
         self._read = read
         self._pool: tuple[int, ThreadPoolExecutor] | None = None
         self._waiting: deque[int] = deque()
-        self._started: dict[int, Future[bytes]] = {}
+        self._started: dict[int, Future[T]] = {}
 
     def expect(self, indices: Sequence[int]) -> None:
         """Replaces what was expected before."""
@@ -23,7 +26,14 @@ class Fetcher:
         self._started, self._waiting = {}, deque(indices)
         self._top_up()
 
-    def get(self, index: int) -> bytes:
+    def has_started(self, index: int) -> bool:
+        return index in self._started
+
+    def peek(self, index: int) -> T:
+        """What `get` will give for a read that has started."""
+        return self._started[index].result()
+
+    def get(self, index: int) -> T:
         if index not in self._started:
             return self._read(index)
         while (first := next(iter(self._started))) != index:  # A cache had these after all.

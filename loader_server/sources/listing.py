@@ -2,11 +2,15 @@
 
 import contextlib
 import os
+from collections.abc import Callable
+from functools import partial
+from urllib.parse import quote, unquote
 
 from loader_server.errors import ServerError
 from loader_server.sources.aside import aside
 from loader_server.sources.progress import Progress
-from loader_server.sources.storage import Storage, is_url
+from loader_server.sources.storage import Storage
+from loader_server.sources.urls import is_url, is_web, redact
 
 EXTENSIONS = (
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm",
@@ -28,13 +32,26 @@ def is_image(name: str) -> bool:
 def scan(
     folder: str, storage: Storage | None = None, progress: Progress | None = None
 ) -> tuple[list[str], list[str]]:
-    """The sorted names of the folders and of the images directly in `folder`."""
+    """The sorted names of the folders and of the images directly in `folder`.
+
+    On a web server, the folders' names are decoded. The images' are as a URL spells them.
+    """
+    folders, images = _scan(folder, storage, progress)
+    return list(map(_decoder(folder), folders)), images
+
+
+def _decoder(folder: str) -> Callable[[str], str]:
+    return partial(unquote, errors="surrogateescape") if is_web(folder) else str
+
+
+def _scan(folder: str, storage: Storage | None, progress: Progress | None) -> tuple[list[str], list[str]]:
     if is_url(folder):
         folders, images = aside(lambda: _scan_remote(folder, storage or Storage(), progress))
     else:
         folders, images = _scan_local(folder, progress)
-    folders.sort()
-    images.sort()
+    order = _decoder(folder) if is_web(folder) else None
+    folders.sort(key=order)
+    images.sort(key=order)
     return folders, images
 
 
@@ -42,15 +59,16 @@ def images_under(
     root: str, top: str, storage: Storage | None = None, progress: Progress | None = None
 ) -> list[str]:
     """Every image below `root/top`, relative to `root`, in the order of torchvision's ImageFolder."""
+    top = quote(top, "/!$&'()*+,;=@", errors="surrogateescape") if is_web(root) else top
     found: dict[str, list[str]] = {}
     pending: list[tuple[str, tuple[str, ...]]] = [(top, (_real(root),))]
     while pending:
         folder, above = pending.pop()
         real = _real(f"{root}/{folder}")
         if folder == top or not any(path.startswith(real) for path in above):  # Or links have led back up.
-            folders, found[folder] = scan(f"{root}/{folder}", storage, progress)
+            folders, found[folder] = _scan(f"{root}/{folder}", storage, progress)
             pending += [(f"{folder}/{name}", (*above, real)) for name in folders]
-    return [f"{folder}/{name}" for folder in sorted(found) for name in found[folder]]
+    return [f"{folder}/{name}" for folder in sorted(found, key=_decoder(root)) for name in found[folder]]
 
 
 def _real(folder: str) -> str:
@@ -96,4 +114,4 @@ def _scan_remote(folder: str, storage: Storage, progress: Progress | None) -> tu
 def _unlisted(folder: str, error: OSError) -> ServerError:
     missing = isinstance(error, FileNotFoundError) and not is_url(folder)
     hint = " A relative path starts at the config file's folder." if missing else ""
-    return ServerError(f"cannot list the folder {folder}: {error.strerror}.{hint}")
+    return ServerError(f"cannot list the folder {redact(folder)}: {error.strerror}.{hint}")

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 
 from loader_server.errors import ServerError
 from loader_server.sources.listing import is_junk
-from loader_server.sources.storage import Storage, is_url
+from loader_server.sources.storage import Storage
+from loader_server.sources.urls import is_url, is_web, redact
 
 MAX_FILES = 1_000_000
 
@@ -21,17 +22,21 @@ def expand(patterns: Sequence[str], suffixes: tuple[str, ...], storage: Storage)
     for pattern in patterns:
         folder, rest = _literal_start(pattern)
         if re.search("[{}]", _BRACES.sub("", rest)):
-            raise ServerError(f"{pattern} has braces that are neither like {{000..127}} nor like {{a,b}}.")
+            raise ServerError(
+                f"{redact(pattern)} has braces that are neither like {{000..127}} nor like {{a,b}}."
+            )
         choices = list(itertools.islice(_unbraced(rest), MAX_FILES + 1 - len(files)))
         if len(files) + len(choices) > MAX_FILES:
-            raise ServerError(f"{pattern} names more than the {MAX_FILES:,} files that a source may have.")
+            raise ServerError(
+                f"{redact(pattern)} names more than the {MAX_FILES:,} files that a source may have."
+            )
         for choice in choices:
             try:
                 found = _matches(folder, choice, suffixes, storage)
             except OSError as error:
-                raise ServerError(f"cannot list {folder}{choice}: {error.strerror}.") from None
+                raise ServerError(f"cannot list {folder}{redact(choice)}: {error.strerror}.") from None
             if not found:
-                raise ServerError(f"no {suffixes[0]} file matches {folder}{choice}.")
+                raise ServerError(f"no {suffixes[0]} file matches {folder}{redact(choice)}.")
             files += found
     return files
 
@@ -63,7 +68,7 @@ def _literal_start(pattern: str) -> tuple[str, str]:
 
 def _matches(folder: str, rest: str, suffixes: tuple[str, ...], storage: Storage) -> list[str]:
     path = folder + rest
-    if glob.has_magic(rest.partition("?")[0] if rest.startswith("http") and is_url(rest) else rest):
+    if glob.has_magic(rest.partition("?")[0] if is_web(rest) else rest):
         found = storage.glob(path) if is_url(path) else glob.glob(glob.escape(folder) + rest, recursive=True)
         return sorted(
             each for each in found if not is_junk(os.path.basename(each)) and not os.path.isdir(each)

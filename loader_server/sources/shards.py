@@ -1,6 +1,8 @@
 """The base of sources that hold many images in each file."""
 
 import bisect
+import contextlib
+import errno
 import os
 from abc import abstractmethod
 from array import array
@@ -9,10 +11,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, ClassVar, NamedTuple
 
+import numpy as np
 import xxhash
 
 from loader_protocol.hashing import digest
 from loader_server.errors import ServerError
+from loader_server.logs import log
+from loader_server.shared_memory import shared_zeros
 from loader_server.sources.aside import aside
 from loader_server.sources.base import Context, ImageSource, Source
 from loader_server.sources.classes import LabelledSpec
@@ -22,14 +27,20 @@ from loader_server.sources.names import Names
 from loader_server.sources.patterns import expand
 from loader_server.sources.progress import Progress
 from loader_server.sources.shard_index import FlatCopy, SavedIndex, ShardIndex, temporary_copy, unsealed
-from loader_server.sources.storage import Storage, each, import_driver, is_url
+from loader_server.sources.storage import Entry, Storage, each, import_driver
+from loader_server.sources.urls import is_url, redact
+from loader_server.sources.versions import Checks
 
 MAX_IMAGE_BYTES = 1 << 30
+
+_SAME, _CHANGED, _UNKNOWN = range(3)
+"""What the last look-up of a remote shard found."""
 
 
 class Shard(NamedTuple):
     path: str
     stamp: str
+    entry: Entry
     local_version: tuple[int, int] | None
     copied: bool
     saved: SavedIndex | None
@@ -74,6 +85,12 @@ class ShardedSpec(LabelledSpec):
             import_driver(url)
         copy = None if context.cache_dir else temporary_copy()
         catalogue, labels = aside(lambda: self._index(context.cache_dir or copy), self.threaded or bool(urls))
+        if blind := next((shard.path for shard in catalogue.shards if not shard.entry.version), None):
+            log.warning(
+                "The storage tells no version of %s, so a change that keeps its size will not be seen. "
+                "Restart the server after one.",
+                redact(blind),
+            )
         source = ShardSource(catalogue, copy, self.storage())
         source.labels, source.classes = labels.settle(self, context, source.name)
         source.fingerprint = digest(catalogue.names.digest(), source.labelling())
@@ -109,7 +126,9 @@ class ShardedSpec(LabelledSpec):
 
         try:
             local_version = None if is_url(path) else _version(os.stat(path))
-            stamp, saved = digest(storage.entry(path)), None
+            entry, saved = storage.entry(path), None
+            # With no version to go by, the shard counts as new in each run.
+            stamp = digest(entry[:3]) if entry.version else os.urandom(8).hex()
             if isinstance(keep, Path):
                 options = self.model_dump(exclude={"shards", "files", "classes", "storage_options"})
                 saved = SavedIndex(keep, (path, options), stamp)
@@ -118,10 +137,10 @@ class ShardedSpec(LabelledSpec):
                 assert keep
                 index = scan(keep)
         except OSError as error:
-            raise ServerError(f"cannot read {path}: {error.strerror or error}.") from None
+            raise ServerError(f"cannot read {redact(path)}: {error.strerror or error}.") from None
         except ValueError as error:
-            raise ServerError(f"{path} {error}") from None
-        return Shard(path, stamp, local_version, index.copied, saved), index
+            raise ServerError(f"{redact(path)} {error}") from None
+        return Shard(path, stamp, entry, local_version, index.copied, saved), index
 
 
 class ShardSource(ImageSource):
@@ -132,11 +151,46 @@ class ShardSource(ImageSource):
         self.min_chunk = IN_FLIGHT if self._remote else 1
         self._catalogue, self._copy, self._storage = catalogue, copy, storage
         self._fetcher = Fetcher(self._read)
+        self._has_urls = any(is_url(shard.path) for shard in catalogue.shards)
+        self._ends = np.array(catalogue.ends)
+        self._checks = Checks(len(catalogue.shards))
+        self._states = shared_zeros((len(catalogue.shards),), np.int8)
 
     def name(self, index: int) -> str:
         return f"{self._catalogue.shard(index).path}#{self._catalogue.names[index]}"
 
+    def refresh(self, indices: Sequence[int], visit: int) -> None:
+        def look_up(number: int) -> None:
+            with contextlib.suppress(OSError):  # `stamp` and `read` try again, and raise.
+                self._look_up(number)
+
+        if self._has_urls:
+            numbers = self._checks.due(np.searchsorted(self._ends, indices, "right").tolist(), visit)
+            remote = [number for number in numbers if is_url(self._catalogue.shards[number].path)]
+            list(each(lambda n: self._checks.run(n, visit, lambda: look_up(n)), remote, True, IN_FLIGHT))
+
+    def _look_up(self, number: int) -> None:
+        shard = self._catalogue.shards[number]
+        try:
+            self._states[number] = _SAME if _is_same(shard, self._storage.entry(shard.path)) else _CHANGED
+        except OSError:
+            self._states[number] = _UNKNOWN
+            raise
+
+    def _has_changed(self, index: int) -> bool:
+        if not self._has_urls:
+            return False
+        number = bisect.bisect_right(self._catalogue.ends, index)
+        if self._states[number] == _UNKNOWN:
+            try:
+                self._look_up(number)
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, self.name(index)) from None
+        return bool(self._states[number] == _CHANGED)
+
     def stamp(self, index: int) -> bytes:
+        if self._has_changed(index):
+            return b"changed"  # No cache holds this, so the sample is read, and that raises.
         shard = self._catalogue.shard(index)
         return f"{shard.stamp}:{index - shard.first}".encode()  # A tar file may hold one name twice.
 
@@ -148,6 +202,8 @@ class ShardSource(ImageSource):
             self._fetcher.expect(indices)
 
     def read(self, index: int) -> bytes:
+        if self._has_changed(index):
+            raise _changed()
         return self._fetcher.get(index)
 
     def _read(self, index: int) -> bytes:
@@ -157,14 +213,25 @@ class ShardSource(ImageSource):
             return self._read_copy(shard.saved, offset, length)
         try:
             if shard.local_version is None:
-                data = self._storage.read(shard.path, offset, offset + length) if length else b""
+                data = self._read_remote(shard, range(offset, offset + length)) if length else b""
             else:
                 data, version = _read_range(shard.path, offset, length)
                 data = data if version == shard.local_version else b""
         except OSError as error:
             raise OSError(error.errno, error.strerror, self.name(index)) from None
         if len(data) != length:
-            raise ServerError("is in a shard that has changed since it was indexed. Restart the server.")
+            raise _changed()
+        return data
+
+    def _read_remote(self, shard: Shard, span: range) -> bytes:
+        try:
+            data, entry = self._storage.fetch(shard.path, span)
+        except OSError as error:
+            if error.errno == errno.ERANGE:
+                raise _changed() from None
+            raise
+        if not _is_same(shard, entry or self._storage.entry(shard.path)):
+            raise _changed()
         return data
 
     def _read_copy(self, saved: SavedIndex | None, offset: int, length: int) -> bytes:
@@ -183,6 +250,17 @@ class ShardSource(ImageSource):
                 "has a copy in the cache that is damaged or gone. Restart the server to renew it."
             )
         return data
+
+
+def _is_same(shard: Shard, entry: Entry) -> bool:
+    """A web server may leave the version out of some answers."""
+    return entry.size == shard.entry.size and (
+        not (entry.version and shard.entry.version) or entry.version == shard.entry.version
+    )
+
+
+def _changed() -> ServerError:
+    return ServerError("is in a shard that has changed since it was indexed. Restart the server.")
 
 
 def _version(stat: os.stat_result) -> tuple[int, int]:

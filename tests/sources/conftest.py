@@ -1,4 +1,5 @@
 import io
+import os
 import tarfile
 import uuid
 from textwrap import dedent
@@ -16,6 +17,22 @@ from tests.kit import encoded
 def png():
     """`png(n)` is a file whose pixels are all n."""
     return lambda value: encoded(Image.fromarray(np.full((4, 4, 3), value, np.uint8)), "PNG")
+
+
+@pytest.fixture(scope="module")
+def dummy_aws():
+    """Keeps the machine's credentials, metadata service and proxies out of the tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+            patch.delenv(name)
+        settings = {
+            "ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test", "DEFAULT_REGION": "us-east-1",
+            "EC2_METADATA_DISABLED": "true", "CONFIG_FILE": os.devnull, "SHARED_CREDENTIALS_FILE": os.devnull,
+        }  # fmt: skip
+        for name, value in settings.items():
+            patch.setenv(f"AWS_{name}", value)
+        patch.setenv("no_proxy", "127.0.0.1")
+        yield
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """Sources at URLs, against a real S3 server on loopback."""
 
 import io
-import os
 import socket
 import subprocess
 import sys
@@ -32,22 +31,13 @@ def listening(port):
 
 
 @pytest.fixture(scope="module")
-def s3(png, tar_bytes):
+def s3(dummy_aws, png, tar_bytes):
     """Gives a function that stores an object."""
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     endpoint = f"http://127.0.0.1:{port}"
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
-            patch.delenv(name)
-        settings = {
-            "ENDPOINT_URL": endpoint, "ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test",
-            "DEFAULT_REGION": "us-east-1", "EC2_METADATA_DISABLED": "true",
-            "CONFIG_FILE": os.devnull, "SHARED_CREDENTIALS_FILE": os.devnull,
-        }  # fmt: skip
-        for name, value in settings.items():
-            patch.setenv(f"AWS_{name}", value)
-        patch.setenv("no_proxy", "127.0.0.1")
+        patch.setenv("AWS_ENDPOINT_URL", endpoint)
         command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
         with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
 
