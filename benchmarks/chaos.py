@@ -1,5 +1,7 @@
 """python -m benchmarks.chaos: kills and freezes loaders, their template, the server and trainers at random.
 
+It also adds photos, edits comments, and starts trainers whose files are missing.
+
 It passes if every trainer's stream has the digest of an undisturbed run. The seed fixes the blows and their
 order; where each lands in the stream is up to the clock.
 """
@@ -22,7 +24,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from benchmarks.rig import PATIENCE, Rig, open_rig, wait_for
-from loader_client import RemoteDataset
+from loader_client import LoaderError, RemoteDataset
 
 TRAINERS = [("large", 0, 8), ("large", 0, 13), ("small", 0, 32), ("small", 1, 7)]
 """Dataset, seed and batch size. The first two share their samples."""
@@ -31,8 +33,11 @@ BLOWS = {
     ("kill", "template"): 7, ("stop", "template"): 3,
     ("kill", "server"): 7, ("end", "server"): 3, ("stop", "server"): 7,
     ("kill", "trainer"): 18, ("stop", "trainer"): 10,
+    ("add", "photo"): 4, ("comment", "config"): 4, ("fail", "trainer"): 4,
 }  # fmt: skip
-"""With their weights. "stop" is SIGSTOP for a moment, "hang" is SIGSTOP for good, and "end" is SIGTERM."""
+"""With their weights. "stop" is SIGSTOP for a moment, "hang" is SIGSTOP for good, and "end" is SIGTERM.
+
+An edit is followed by the loss of the template, which must then build what it built before."""
 _CHECKPOINT_STEPS = 3
 _PAUSE = 0.02
 
@@ -80,15 +85,28 @@ def _train(address: str, number: int, path: Path) -> None:
         time.sleep(_PAUSE)
 
 
+def _fail(address: str) -> None:
+    logging.getLogger("loader_client").setLevel(logging.ERROR)
+    with contextlib.suppress(LoaderError):
+        list(RemoteDataset(address, "missing", batch_size=64, shuffle=True, timeout=PATIENCE))
+
+
 class _Storm:
     def __init__(self, rig: Rig, seed: int) -> None:
         self._rig = rig
         self._draw = random.Random(seed)
+        self._added: list[Path] = []
         self._paths = [rig.folder / f"trainer{number}.json" for number in range(len(TRAINERS))]
         self._trainers = [rig.fork(_train, rig.address, *entry) for entry in enumerate(self._paths)]
 
     def strike(self, how: str, whom: str) -> None:
         rig, number = self._rig, self._draw.randrange(len(TRAINERS))
+        if how == "fail":
+            rig.fork(_fail, rig.address)
+            return
+        if how in ("add", "comment"):
+            self._edit(how)
+            how, whom = "kill", "template"
         frozen, rest = self._draw.uniform(0, 0.25), self._draw.uniform(0, 0.15)
         victim = wait_for(lambda: self._freeze(whom, number), f"a {whom}")
         time.sleep(frozen)  # Work piles up on the victim, so that some is lost with it.
@@ -99,6 +117,8 @@ class _Storm:
                 victim.resume()
         if how != "stop" and whom == "server":
             rig.server.wait(PATIENCE)
+            while self._added:  # A new server would list them, and so be another dataset.
+                self._added.pop().unlink()
             rig.start_server()
         elif how != "stop" and whom == "trainer":
             self._trainers[number].join()
@@ -116,6 +136,16 @@ class _Storm:
             return wait_for(saved, path.stem)
 
         return list(map(later, self._paths, [_load(path) for path in self._paths]))
+
+    def _edit(self, how: str) -> None:
+        self._rig.report()
+        if how == "add":
+            self._added.append(self._rig.folder / "photos" / "0" / f"added{len(self._added)}.jpg")
+            self._added[-1].write_bytes(self._added[-1].with_name("0.jpg").read_bytes())
+        else:
+            edited = self._rig.config.with_suffix(".new")
+            edited.write_text(f"{self._rig.config.read_text()}\n# A comment.")
+            edited.replace(self._rig.config)
 
     def _freeze(self, whom: str, number: int) -> psutil.Process | None:
         self._check_trainers()

@@ -38,13 +38,17 @@ class Rig:
             Image.fromarray(random.integers(0, 256, (48, 56, 3), np.uint8)).save(path)
         source = {"type": "image_folder", "root": "photos"}
         # Batches of the small size travel as copies, and those of the large one straight from the slabs.
-        datasets = {
+        datasets: dict[str, Any] = {
             name: {
                 "source": source,
                 "transforms": [{"RandomResizedCrop": {"size": size}}, "RandomHorizontalFlip"],
             }
             for name, size in (("small", 16), ("large", 96))
         }
+        (folder / "missing.csv").write_text(
+            "path\nphotos/0/0.jpg\n" + "".join(f"{n}.jpg\n" for n in range(999))
+        )
+        datasets["missing"] = {"source": {"type": "manifest", "path": "missing.csv"}, "on_error": "replace"}
         self.config = folder / "data.yaml"
         self.config.write_text(json.dumps({**settings, "datasets": datasets}))
         self.address = f"{LOCAL}{local_socket(self.config, folder)}"

@@ -10,13 +10,13 @@ from contextlib import contextmanager
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
-from loader_protocol.generators import Generators, is_installed, scramble, set_global_seeds
+from loader_protocol.generators import Generators, scramble, set_global_seeds
 from loader_protocol.text import suggest
 from loader_server.errors import ServerError
 
-__all__ = ["Generators", "blaming_user", "load_factory", "seed_globals", "source_files"]
+__all__ = ["Generators", "blaming_user", "load_factory", "seed_globals"]
 
 MODULES_VARIABLE = "LOADER_SERVER_MODULES"
 """Names a folder that stands in for the config's, on a node that was sent the user's modules."""
@@ -25,12 +25,11 @@ _WAY_OUT = (
     "Put the code in a file beside the config (in a notebook, start its cell with `%%writefile my_data.py`), "
     'and write factory: "my_data:{}".'
 )
-_OURS = ("loader_server", "loader_client", "loader_protocol")
 _found_beside_a_config: set[str] = set()
 
 
-def load_factory(factory: str, base: Path) -> tuple[Callable[..., Any], list[str]]:
-    """The callable that "module:attribute" names, and the files that it was read from."""
+def load_factory(factory: str, base: Path) -> Callable[..., Any]:
+    """The callable that "module:attribute" names."""
     base = _modules_folder(base)
     module_name, attribute = _split(factory)
     _prefer_folder(module_name.partition(".")[0], base)
@@ -51,19 +50,7 @@ def load_factory(factory: str, base: Path) -> tuple[Callable[..., Any], list[str
         found = getattr(found, part)
     if not callable(found):
         raise ServerError(f"{factory} is a {type(found).__name__}. Name a function or class that makes it.")
-    return found, source_files(factory, base)
-
-
-def source_files(factory: str, base: Path) -> list[str]:
-    """The user's files that are imported by now: those below `base`, and those of the factory's package."""
-    base = _modules_folder(base)
-    package, files = _split(factory)[0].partition(".")[0], []
-    for name, module in sorted(sys.modules.items()):
-        path, top = _file_of(module), name.partition(".")[0]
-        near = top == package or path.startswith(os.path.join(base, ""))
-        if near and path.endswith(".py") and top not in (*_OURS, "__main__") and not is_installed(path):
-            files.append(path)
-    return files
+    return cast(Callable[..., Any], found)
 
 
 @contextmanager

@@ -68,19 +68,22 @@ def one_dataset(dataset, **settings):
 class InProcess:
     """A dataset's pipeline without a server: much quicker, where no socket or process is under test."""
 
-    def __init__(self, dataset, memory=0, **settings):
-        self.library = Library(
-            read_config(one_dataset(dataset, **settings)), Memory(memory) if memory else None
-        )
+    def __init__(self, dataset, memory=0, more=None, **settings):
+        config = one_dataset(dataset, **settings)
+        config["datasets"] |= more or {}
+        self.library = Library(read_config(config), Memory(memory) if memory else None)
         self.dataset = self.library.dataset("train")
         self.source = self.dataset.source
 
-    def runs(self, indices=None, seed=0, epoch=0, visit=0):
+    def runs(self, indices=None, **key):
         """What the loader would report: packed runs, and a `Failure` for each bad sample."""
+        return self.packed(indices, **key).runs
+
+    def packed(self, indices=None, seed=0, epoch=0, visit=0):
         indices = np.arange(self.source.size) if indices is None else np.array(indices)
         packer = Packer(memoryview(bytearray()))
         packer.pack(self.dataset.makers[""].make(Keys(seed, epoch, np.arange(len(indices)), indices, visit)))
-        return packer.runs
+        return packer
 
     def samples(self, indices=None, **key):
         """Each sample as a `collate_fn` would get it, or its `Failure`."""

@@ -213,6 +213,8 @@ class RemoteDataset(IterableDataset[Any]):
     def _basis(self, place: Place, draw: str = "", saved: Mapping[str, Any] | None = None) -> state.Basis:
         info, order = self._connection.info(), self._order
         basis: state.Basis = {"size": info.size, "fingerprint": info.fingerprint}
+        if saved and info.former_fingerprint and saved.get("fingerprint") == info.former_fingerprint:
+            basis["fingerprint"] = info.former_fingerprint
         basis |= {"seed": order.seed, "order": order.describe()}
         if order.sampler is None or not place.samples or place.complete:
             return basis

@@ -1,6 +1,5 @@
 """Keeps a few batches on order ahead of the trainer, across the end of an epoch too."""
 
-import copy
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -76,10 +75,6 @@ class Prefetch:
         except Exception as error:
             if _spent(ticket):
                 self._advance()
-            if isinstance(
-                error, LoaderError
-            ):  # Its traceback is a cycle, which would keep a dropped pass open.
-                raise copy.copy(error.with_traceback(None)) from error.__cause__
             if isinstance(error, StopIteration):  # The loop would take it for the end of the epoch.
                 raise LoaderError("collate_fn raised StopIteration.") from error
             raise

@@ -4,7 +4,6 @@ import pickle
 from collections.abc import Callable
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from loader_server.cache.memory import Memory
@@ -27,26 +26,25 @@ class Shelf:
         self._offsets = shared_zeros((_NOTES + 1, size), np.int64)
         self._facts = shared_zeros((size, 6), np.int32)
         self._stamps = shared_zeros((size,), np.uint64)
-        self._visits = shared_zeros((size,), np.int32)
 
-    def review(self, indices: NDArray[np.int64], visit: int, stamp: Callable[[int], bytes]) -> None:
-        """Forget samples whose files have changed. Each is looked at once after every new trainer's visit."""
-        for index in indices[(self._visits[indices] < visit) & (self._stamps[indices] != 0)].tolist():
-            try:
-                current = _digest(stamp(index))
-            except OSError:
-                current = 0
-            if current != self._stamps[index]:
-                self.memory.announce_edit()
-                self._offsets[:, index] = self._stamps[index] = 0
-            self._visits[index] = visit
+    def review(self, indices: NDArray[np.int64], versions: NDArray[np.uint64]) -> None:
+        """Forget samples whose files have changed."""
+        stamps = self._stamps[indices]
+        if len(changed := indices[(stamps != versions) & (stamps != 0)]):
+            self.memory.announce_edit()
+            self._offsets[:, changed] = self._stamps[changed] = 0
+
+    def knows(self, indices: NDArray[np.int64]) -> NDArray[np.bool_]:
+        known: NDArray[np.bool_] = self._stamps[indices] != 0
+        return known
 
     def holds(self, indices: NDArray[np.int64]) -> NDArray[np.bool_]:
         held: NDArray[np.bool_] = self._offsets[0, indices] >= self.memory.floor
         return held
 
-    def facts(self, index: int) -> list[int] | None:
-        facts: list[int] | None = self._facts[index].tolist() if self._stamps[index] else None
+    def facts(self, index: int, version: int) -> list[int] | None:
+        known = version and self._stamps.item(index) == version
+        facts: list[int] | None = self._facts[index].tolist() if known else None
         return facts
 
     def pixels(self, index: int, facts: list[int], shrink: int) -> Pixels | None:
@@ -67,13 +65,13 @@ class Shelf:
         annotations: Annotations = pickle.loads(packed)  # Written by a loader of this server.
         return annotations
 
-    def stack(self, indices: NDArray[np.int64]) -> Pixels | None:
+    def stack(self, indices: NDArray[np.int64], versions: NDArray[np.uint64]) -> Pixels | None:
         """A copy of all these images, if all are kept, small and of one size."""
         offsets, facts = self._offsets[0, indices], self._facts[indices]
         height, width, channels, _, _, notes = facts[0].tolist()
         if notes or height * width > _STACKED_PIXELS or offsets.min() < self.memory.floor:
             return None
-        if (facts[:, : _CHANNELS + 1] != facts[0, : _CHANNELS + 1]).any():
+        if (facts[:, : _CHANNELS + 1] != facts[0, : _CHANNELS + 1]).any() or not versions.all():
             return None
         size, view = height * width * channels, self.memory.view
         at_every_offset = np.ndarray((len(view) - size + 1, size), np.uint8, view, strides=(1, 1))
@@ -83,13 +81,14 @@ class Shelf:
     def put(
         self,
         index: int,
-        stamp: bytes,
-        visit: int,
+        version: int,
         photo: Photo,
         shrink: int,
         pixels: Pixels,
         notes: Annotations | None,
     ) -> None:
+        if not version:  # The file was missing a moment ago.
+            return
         packed = pickle.dumps(notes, protocol=5) if notes else b""
         offset = self.memory.append(np.ascontiguousarray(pixels).reshape(-1).data)
         notes_offset = self.memory.append(packed) if packed and offset else 0
@@ -99,13 +98,13 @@ class Shelf:
         with self.memory.locked() as held:
             if not held:
                 return
-            if self._stamps[index] and (self._stamps[index] != _digest(stamp) or self.facts(index) != facts):
+            if self._stamps[index] and self.facts(index, version) != facts:
                 self.memory.announce_edit()
                 self._offsets[:, index] = 0
-            self._facts[index], self._visits[index] = facts, visit
+            self._facts[index] = facts
             self._offsets[_NOTES, index] = notes_offset
             self._offsets[shrink.bit_length() - 1, index] = offset
-            self._stamps[index] = _digest(stamp)
+            self._stamps[index] = version
 
 
 class ShelvedPhoto(Photo):
@@ -141,7 +140,3 @@ class ShelvingPhoto(Photo):
 
     def _fits(self, shrink: int) -> bool:
         return self._memory.has_room(3 * shrunk(self.height, shrink) * shrunk(self.width, shrink))
-
-
-def _digest(stamp: bytes) -> int:
-    return xxhash.xxh3_64_intdigest(stamp) | 1

@@ -17,9 +17,11 @@ from loader_protocol.codec import ProtocolError, decode_from_client
 from loader_protocol.keys import Key
 from loader_protocol.messages import BEAT_SECONDS, Beat, Bye, Hello, Message, Refusal, Status, Welcome
 from loader_protocol.report import CacheReport, Report
-from loader_server.config.edits import file_version, find_edit
+from loader_server.cluster.modules import MAX_BYTES
+from loader_server.config.edits import find_edit
 from loader_server.config.model import Config
 from loader_server.front.gate import Gate, Peer
+from loader_server.inputs.records import FileRecord, Inputs
 
 _POLL_SECONDS = 0.1
 
@@ -38,7 +40,9 @@ class Directory:
         """Any thread may replace it."""
         self._config = config
         self._watched = {
-            name: {str(config.base / path): file_version(config.base / path) for path in paths}
+            name: Inputs(
+                {path: FileRecord.of(path, MAX_BYTES) for path in (str(config.base / p) for p in paths)}
+            )
             for name, paths in named.items()
         }
         self._gate = Gate(local_socket(config.path or config.base), address, key, 1)
@@ -86,7 +90,7 @@ class Directory:
         if not members:
             return Refusal("wait", " ".join(["no node serves yet.", *absent]).removesuffix("."))
         for name in [] if hello.returning else [hello.dataset] if hello.dataset else self._watched:
-            if edit := find_edit(self._config, name, self._watched.get(name, {})):
+            if edit := find_edit(self._config, name, self._watched.get(name, Inputs())):
                 return Refusal("stale", f"{edit} Restart the server.")
         self._peers.add(peer)
         return Welcome(None, members=members)

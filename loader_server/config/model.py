@@ -63,3 +63,5 @@ class Config:
     path: Path | None
     variables: dict[str, dict[str, str]]
     """For each dataset, a digest of each ${VARIABLE} that its section uses."""
+    version: tuple[int, ...] = ()
+    """The file's size and times from before it was read."""

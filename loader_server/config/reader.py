@@ -15,6 +15,7 @@ from loader_protocol.hashing import digest
 from loader_server.config.fields import parse
 from loader_server.config.model import Config, Settings
 from loader_server.errors import ServerError
+from loader_server.inputs.records import file_version
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -29,6 +30,7 @@ def read_config(source: ConfigSource, **overrides: object) -> Config:
     """Read a config. `overrides` replace top-level keys, unless they are None."""
     path = None if isinstance(source, Mapping) else Path(source).expanduser().resolve()
     base = path.parent if path else Path.cwd()
+    version = file_version(str(path)) if path else ()
     try:
         data = _load(path) if path else source
         if not isinstance(data, Mapping):
@@ -40,7 +42,7 @@ def read_config(source: ConfigSource, **overrides: object) -> Config:
         raise ServerError(f"{path or 'config'}: it is nested too deeply, or contains itself.") from None
     except ServerError as error:
         raise ServerError(f"{path or 'config'}: {error}") from None
-    return Config(settings, base, path, expander.used)
+    return Config(settings, base, path, expander.used, version)
 
 
 def _load(path: Path) -> object:

@@ -1,11 +1,10 @@
-"""Which samples have failed, and whether they may be replaced."""
+"""Which samples have failed, and whether they may be replaced. The trainer counts them against `max_bad`."""
 
-import math
 from collections import defaultdict
 
 from loader_server.config.model import Config
 from loader_server.logs import log
-from loader_server.pool.orders import Failure
+from loader_server.pool.orders import INDEX_MASK, Failure
 
 
 class BadSamples:
@@ -16,10 +15,14 @@ class BadSamples:
     def count(self, dataset: str) -> int:
         return len(self._indices[dataset])
 
-    def mended(self, dataset: str, indices: list[int]) -> None:
-        self._indices[dataset].difference_update(indices)
+    def among(self, dataset: str, keys: list[int]) -> frozenset[int]:
+        known = self._indices[dataset]
+        return frozenset(index for key in (keys if known else ()) if (index := key & INDEX_MASK) in known)
 
-    def judge(self, dataset: str, size: int, index: int, failure: Failure) -> str:
+    def mended(self, dataset: str, keys: list[int]) -> None:
+        self._indices[dataset] -= self.among(dataset, keys)
+
+    def judge(self, dataset: str, index: int, failure: Failure) -> str:
         """The error that the trainer must raise, or nothing if it should take another sample."""
         options, known = self._datasets[dataset], self._indices[dataset]
         if index not in known:
@@ -30,9 +33,4 @@ class BadSamples:
         message = failure.message if failure.message.endswith("\n") else f"{failure.message} "
         if options.on_error == "raise":
             return f"{message}Fix or remove it, or set on_error: replace."
-        if len(known) > math.ceil(options.max_bad * size):
-            return (
-                f"{message}That makes {len(known):,} bad samples of {size:,}, more than max_bad "
-                f"({options.max_bad:g}) allows. `loader-server check` lists them."
-            )
         return ""

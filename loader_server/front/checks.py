@@ -5,11 +5,8 @@ from collections.abc import Collection
 import numpy as np
 
 from loader_protocol.messages import MAX_BATCH, MAX_INDEX, MAX_PENDING, DatasetInfo, Hello, Refusal, Request
-from loader_protocol.text import suggest
-from loader_server.config.edits import find_edit
-from loader_server.config.model import Config
 from loader_server.front.work import Client
-from loader_server.pool.orders import INDEX_BITS, Offer
+from loader_server.pool.orders import INDEX_BITS
 
 
 def has_room(trainer: str, clients: Collection[Client], max_clients: int, lanes: int) -> bool:
@@ -17,16 +14,10 @@ def has_room(trainer: str, clients: Collection[Client], max_clients: int, lanes:
     return len(trainers) <= max_clients and len(clients) < max_clients * lanes
 
 
-def choose_dataset(hello: Hello, offers: dict[str, Offer], config: Config) -> Offer | Refusal:
-    name = hello.dataset
-    if name is None:
-        if len(offers) > 1:
-            return Refusal("dataset", f"The server has several datasets, so name one: {', '.join(offers)}.")
-        [name] = offers
-    offer = offers.get(name)
-    if not hello.returning and (edit := find_edit(config, name, offer.watched if offer else {})):
-        return Refusal("stale", f"{edit} Restart the server.")
-    return offer or Refusal("dataset", f"The server has no dataset {name!r:.100}. {suggest(name, offers)}")
+def choose_dataset(hello: Hello, names: Collection[str]) -> str | Refusal:
+    if hello.dataset is None and len(names) > 1:
+        return Refusal("dataset", f"The server has several datasets, so name one: {', '.join(names)}.")
+    return next(iter(names)) if hello.dataset is None else hello.dataset[:1000]
 
 
 def read_keys(request: Request, client: Client, info: DatasetInfo) -> list[int] | Refusal:

@@ -3,13 +3,17 @@
 - A request is planned from its first key to its last. A key that some chunk already holds, finished or not,
   is attached; others are cut into a new chunk only when a loader is free. So equal requests merge, and a
   request that is cancelled has queued nothing.
-- The client that has had the least loader time goes next. Guesses go last.
+- The client that has had the least loader time, failed work included, goes next. Guesses go last.
 - A client is planned for only while it has credit, or has nothing else on the way. So it holds at most its
   allowance and one batch.
+- `visit` rises whenever a client starts an epoch. A chunk from before that serves the client only once a loader
+  has found its files unchanged.
 - When a loader is lost, the requests that waited for it are planned again from their start.
 """
 
 import bisect
+from array import array
+from collections.abc import Callable
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -18,7 +22,7 @@ from loader_protocol.samples import Run
 from loader_server.front.chunking import next_keys
 from loader_server.front.window import Window
 from loader_server.front.work import Chunk, Client, Cost, Group, Job, Span
-from loader_server.pool.orders import Offer
+from loader_server.pool.orders import INDEX_MASK, Offer
 
 
 class Reply(NamedTuple):
@@ -30,6 +34,9 @@ class Scheduler:
     def __init__(self, window: Window, loaders: int, max_batch_bytes: int) -> None:
         self.replies: list[Reply] = []
         """For the caller to send, and to pass to `sent` once each has left the process."""
+        self.visit = 0
+        self._doubted: dict[Chunk, None] = {}
+        """Finished chunks that wait to be checked against their files."""
         self._window = window
         self._loaders = loaders
         self._max_batch_bytes = max_batch_bytes
@@ -39,13 +46,22 @@ class Scheduler:
         self._clock = 0.0
 
     def request(self, client: Client, offer: Offer, request: Request, keys: list[int]) -> None:
-        job = Job(client, request.id, self._group(client, offer, request), request.epoch, keys, request.guess)
+        epoch, key, was_guess = client.latest
+        if request.epoch != epoch or keys[0] <= key or (was_guess and not request.guess):
+            client.visit = self.visit = self.visit + 1
+        client.latest = request.epoch, keys[0], request.guess
+        group = self._group(client, offer, request)
+        job = Job(client, request.id, group, request.epoch, keys, request.guess, request.order, client.visit)
         client.jobs[job.id] = job
         client.unplanned.append(job)
         client.depth = max(client.depth, len(client.jobs))
         client.spent = max(client.spent, self._clock)  # Time spent idle earns no head start.
         self._asking[client] = None
         self._move_cursor(client)
+
+    def confirm(self, client: Client, number: int) -> None:
+        if job := client.jobs.get(number):
+            job.guess = False
 
     def cancel(self, client: Client, number: int) -> None:
         if job := client.jobs.get(number):
@@ -58,43 +74,81 @@ class Scheduler:
         self._asking.pop(client, None)
         self._quit_group(client)
 
-    def plan(self, free_loaders: int, idle: bool) -> Chunk | None:
-        """Attach all that can be, and if a loader is free, cut the chunk that it should make."""
+    def plan(self, room: Callable[[Job], int]) -> Chunk | None:
+        """Attach all that can be, and cut the next chunk. `room` says how many loaders are free for a job."""
         wanting = [job for client in list(self._asking) if (job := self._advance(client))]
-        if not wanting or not free_loaders:
-            return None
-        job = min(wanting, key=lambda job: (job.guess, job.client.spent))
-        return self._cut(job, next_keys(job, self._loaders, free_loaders if idle else 1))
+        for job in sorted(wanting, key=lambda job: (job.guess, job.client.spent)):
+            if free := room(job):
+                return self._cut(job, next_keys(job, self._loaders, free))
+        return None
 
-    def finish(self, chunk: Chunk, runs: list[Run], errors: dict[int, str], size: int) -> None:
+    def finish(
+        self, chunk: Chunk, runs: list[Run], errors: dict[int, str], size: int, seconds: float
+    ) -> None:
         underpaid = size - chunk.size
         chunk.runs, chunk.errors, chunk.size = runs, errors, size
         chunk.starts = list(accumulate((run.count for run in runs[:-1]), initial=0))
+        chunk.payer.spent += seconds - chunk.paid
         for key in chunk.keys if chunk.group.strikes else ():
             chunk.group.strikes.pop((chunk.epoch, key), None)
+        if bad := [
+            chunk.keys[row] & INDEX_MASK for row, run in zip(chunk.starts, runs, strict=True) if run.bad
+        ]:
+            for client in chunk.group.members:
+                client.bad_news.update(bad)
         if errors:  # The file may be mended before it is next asked for.
             self._window.unlist(chunk)
-        waiters, chunk.waiters = chunk.waiters, []
-        self._window.pin(chunk)
-        for job in waiters:
-            job.unfinished -= 1
+        for job in chunk.waiters:
             job.charge(underpaid)
-            self._conclude(job, chunk)
+        self._window.pin(chunk)
+        self._serve_waiters(chunk)
         self._window.unpin(chunk)
 
-    def lose(self, chunk: Chunk, fault: str) -> None:
+    def lose(self, chunk: Chunk, fault: str, seconds: float) -> None:
+        chunk.payer.spent += seconds - chunk.paid
         strikes = chunk.group.strikes
         for key in chunk.keys if fault else ():
             strikes[chunk.epoch, key] = (strikes.get((chunk.epoch, key), (0, ""))[0] + 1, fault)
-        for job in list(chunk.waiters):
-            self._release(job)
-            job.client.unplanned = [j for j in job.client.jobs.values() if j.planned < len(j.keys)]
-            self._asking[job.client] = None
+        self._plan_again(chunk)
         self._window.drop(chunk)
+
+    def take_doubted(self) -> list[Chunk]:
+        """The chunks that a loader must now check against their files, and then pass to `rechecked`."""
+        chunks, self._doubted = list(self._doubted), {}
+        return chunks
+
+    def rechecked(self, chunk: Chunk, visit: int, current: bool) -> None:
+        chunk.rechecking = False
+        if current:
+            chunk.visit = visit
+            self._serve_waiters(chunk)
+        else:
+            chunk.outdated = True
+            self._window.unlist(chunk)
+            self._plan_again(chunk)
+        self._window.unpin(chunk)
 
     def sent(self, reply: Reply) -> None:
         reply.job.client.unsent -= 1
         self._release(reply.job)
+
+    def _serve_waiters(self, chunk: Chunk) -> None:
+        for job in [job for job in chunk.waiters if job.visit <= chunk.visit]:
+            chunk.waiters.remove(job)
+            job.unfinished -= 1
+            self._conclude(job, chunk)
+        self._doubt(chunk)
+
+    def _doubt(self, chunk: Chunk) -> None:
+        if chunk.waiters and not chunk.rechecking:
+            self._window.pin(chunk)
+            chunk.rechecking, self._doubted[chunk] = True, None
+
+    def _plan_again(self, chunk: Chunk) -> None:
+        for job in list(chunk.waiters):
+            self._release(job)
+            job.client.unplanned = [j for j in job.client.jobs.values() if j.planned < len(j.keys)]
+            self._asking[job.client] = None
 
     def _group(self, client: Client, offer: Offer, request: Request) -> Group:
         name = offer.info.name
@@ -139,11 +193,12 @@ class Scheduler:
 
     def _cut(self, job: Job, keys: list[int]) -> Chunk:
         group = job.group
-        chunk = Chunk(group, job.epoch, keys, group.cost.size * len(keys), job.token)
+        size, seconds = group.cost.size * len(keys), group.cost.seconds * len(keys)
+        chunk = Chunk(group, job.epoch, keys, size, job.token, job.client, seconds, self.visit, job.order)
         group.tables.setdefault(job.epoch, {}).update(dict.fromkeys(keys, chunk))
         if not job.guess:
             self._clock = job.client.spent
-            job.client.spent += group.cost.seconds * len(keys)
+        job.client.spent += seconds
         self._attach(job, chunk)
         return chunk
 
@@ -158,15 +213,17 @@ class Scheduler:
             self._window.pin(chunk)
             job.chunks[chunk] = None
             job.charge(chunk.size)
-            if chunk.runs is None:
+            if chunk.runs is None or chunk.visit < job.visit:
                 chunk.waiters.append(job)
                 job.unfinished += 1
         job.spans.append(Span(chunk, start, start + count))
         job.planned += count
         if job.planned == len(job.keys):
             job.client.unplanned.remove(job)
-        if chunk.runs is not None:
+        if job not in chunk.waiters:
             self._conclude(job, chunk)
+        elif chunk.runs is not None:
+            self._doubt(chunk)
 
     def _conclude(self, job: Job, chunk: Chunk) -> None:
         """Answer the job if this finished chunk fails or completes it."""
@@ -179,7 +236,10 @@ class Scheduler:
             if not job.group.field_name:
                 job.client.delivered += len(job.keys)
                 job.client.shared += shared
-            self._reply(job, Batch(job.id, [run for span in job.spans for run in _runs(span)], shared))
+            runs, news = [run for span in job.spans for run in _runs(span)], b""
+            if job.client.bad_news and any(run.bad for run in runs):
+                news, job.client.bad_news = array("q", sorted(job.client.bad_news)).tobytes(), set()
+            self._reply(job, Batch(job.id, runs, shared, news))
 
     def _refuse(self, job: Job, code: RefusalCode, message: str) -> None:
         self._release(job)
@@ -204,7 +264,7 @@ class Scheduler:
         chunks, job.chunks = job.chunks, {}
         job.spans, job.planned, job.unfinished = [], 0, 0
         for chunk in chunks:
-            if chunk.runs is None:
+            if job in chunk.waiters:
                 chunk.waiters.remove(job)
             self._window.unpin(chunk)
 

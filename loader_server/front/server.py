@@ -29,19 +29,23 @@ from loader_protocol.messages import (
     Welcome,
 )  # fmt: skip
 from loader_protocol.report import DatasetReport, Report, TrainerReport
+from loader_protocol.text import suggest
 from loader_server import machine
 from loader_server.config.model import Config
 from loader_server.front.checks import choose_dataset, has_room, read_keys
 from loader_server.front.gate import Gate, Peer
+from loader_server.front.greetings import Greetings
 from loader_server.front.scheduler import Reply
 from loader_server.front.work import Client
 from loader_server.front.workshop import Workshop
 from loader_server.logs import log
+from loader_server.pool.orders import Inspected
 
 _LOADERS_PER_IO_THREAD = 4
 _LOADERS_PER_LANE = 8
 _MAX_LANES = 4
 _FIRST_NOTICE_SECONDS = 15.0
+_NAME_LENGTH = 200
 _IDLE_MS = 100
 _SENDING_MS = 10
 """ZeroMQ does not say when a frame has left, so the loop looks this often while any is on its way."""
@@ -55,25 +59,36 @@ class Front:
         key = ensure_key(key_path(settings.key_file)) if encrypted else None
         self._config = config
         self._lanes = min(_MAX_LANES, math.ceil(loaders / _LOADERS_PER_LANE))
+        machine.check_limits(loaders)
         self._gate = Gate(local, settings.address, key, 1 + math.ceil(loaders / _LOADERS_PER_IO_THREAD))
-        self._workshop = Workshop(config, loaders, self._dismiss_all)
+        self._workshop = Workshop(config, loaders, self._lost_datasets)
         self._scheduler = self._workshop.scheduler
         self._clients: dict[Peer, Client] = {}
         self._peers: dict[Client, Peer] = {}
         self._leaving: dict[Client, deque[tuple[Reply, list[zmq.MessageTracker]]]] = {}
+        self._greetings = Greetings(self._workshop.pool, self._inspected)
         self._delivered = 0
         self._began = time.monotonic()
         self._ready = False
 
     def serve(self, stopped: Callable[[], bool], on_ready: Callable[[Report], None]) -> None:
         pool = self._workshop.pool
+        pool.tick(0)
         before = next_beat = time.monotonic()
         notice = _FIRST_NOTICE_SECONDS
         while True:
+            sources = self._poll()
+            if stopped():  # SLURM and systemd signal the loaders too, and those deaths are no news.
+                return
             now = time.monotonic()
             pool.tick(now - before)
             before = now
-            if not self._ready and len(pool.pids) == pool.size:
+            self._read(sources)
+            self._collect_sent()
+            self._greetings.hand_out()
+            self._workshop.hand_out()
+            self._send_replies()
+            if not self._ready and len(pool.pids) == pool.roster.size:
                 self._ready = True
                 on_ready(self.report())
             if not self._ready and now > self._began + notice:
@@ -82,14 +97,7 @@ class Front:
             if now >= next_beat:
                 next_beat = now + BEAT_SECONDS
                 self._beat()
-                self._workshop.tidy(idle=not self._clients)
-            sources = self._poll()
-            if stopped():  # SLURM and systemd signal the loaders too, and those deaths are no news.
-                return
-            self._read(sources)
-            self._collect_sent()
-            self._workshop.hand_out()
-            self._send_replies()
+                self._workshop.tidy(self._clients.values())
 
     def close(self) -> None:
         self._workshop.pool.close()
@@ -138,7 +146,6 @@ class Front:
         pool = self._workshop.pool
         for source in sources:
             if isinstance(source, int):
-                pool.channels[source].flush()
                 pool.read(source)
                 continue
             for peer, frames in self._gate.receive(source):
@@ -160,8 +167,7 @@ class Front:
                 client.waited = message.waited if 0 <= message.waited < math.inf else 0.0
                 self._scheduler.request(client, offer, message, keys)
             case Confirm(number) if client:
-                if job := client.jobs.get(number):
-                    job.guess = False
+                self._scheduler.confirm(client, number)
             case Cancel(number) if client:
                 self._scheduler.cancel(client, number)
             case Request() | Confirm() | Cancel():
@@ -174,24 +180,40 @@ class Front:
                 return self.report()
         return None
 
-    def _greet(self, peer: Peer, hello: Hello) -> Message:
+    def _greet(self, peer: Peer, hello: Hello) -> Message | None:
         self._dismiss(peer)
-        settings, workshop = self._config.settings, self._workshop
         if not self._ready:
             return Refusal("wait", "the server is still building its index")
-        trainer = hello.trainer[:200]
-        if refusal := self._turn_away(trainer):
+        if refusal := self._turn_away(hello.trainer[:_NAME_LENGTH]):
             return refusal
-        offer = choose_dataset(hello, workshop.offers, self._config)
-        if isinstance(offer, Refusal):
-            return offer
-        name = offer.info.name
-        client = self._clients[peer] = Client(trainer, name, settings.client_allowance // self._lanes)
-        self._peers[client] = peer
+        name = choose_dataset(hello, self._workshop.offers)
+        if isinstance(name, Refusal):
+            return name
         self._gate.widen(peer)
-        workshop.visit += 1
-        variables = self._config.variables.get(name, {})
-        return Welcome(offer.info, workshop.pool.size, self._lanes, variables=variables)
+        if hello.returning:
+            return self._admit(peer, hello, name, "")
+        if not self._workshop.pool.built:
+            return Refusal("wait", "the server is building its datasets again")
+        return self._greetings.add(peer, hello, name)
+
+    def _inspected(self, peer: Peer, hello: Hello, name: str, found: Inspected) -> None:
+        stale = Refusal("stale", f"{found.edit} Restart the server.") if found.edit else None
+        refusal = stale or self._turn_away(hello.trainer[:_NAME_LENGTH])
+        self._send(peer, refusal or self._admit(peer, hello, name, found.warning))
+
+    def _admit(self, peer: Peer, hello: Hello, name: str, warning: str) -> Message:
+        workshop = self._workshop
+        if name not in workshop.offers:
+            return Refusal(
+                "dataset", f"The server has no dataset {name!r:.100}. {suggest(name, workshop.offers)}"
+            )
+        if name in workshop.lost:
+            return Refusal("stale", workshop.lost[name])
+        allowance = self._config.settings.client_allowance // self._lanes
+        client = self._clients[peer] = Client(hello.trainer[:_NAME_LENGTH], name, allowance)
+        self._peers[client] = peer
+        variables, loaders = self._config.variables.get(name, {}), workshop.pool.roster.size
+        return Welcome(workshop.offers[name].info, loaders, self._lanes, variables=variables, warning=warning)
 
     def _turn_away(self, trainer: str) -> Refusal | None:
         most = self._config.settings.max_clients
@@ -206,15 +228,17 @@ class Front:
         return Refusal("full", f"The server has {most} trainer(s), the most allowed. Raise max_clients.")
 
     def _dismiss(self, peer: Peer) -> None:
+        self._greetings.discard(peer)
         if client := self._clients.pop(peer, None):
             del self._peers[client]
             self._delivered += client.delivered
             self._scheduler.leave(client)
 
-    def _dismiss_all(self) -> None:
-        for peer in list(self._clients):
-            self._send(peer, Refusal("hello", "the server has loaded its data anew"))
-            self._dismiss(peer)
+    def _lost_datasets(self, reasons: dict[str, str]) -> None:
+        for peer, client in list(self._clients.items()):
+            if client.dataset in reasons:
+                self._send(peer, Refusal("stale", reasons[client.dataset]))
+                self._dismiss(peer)
 
     def _send(self, peer: Peer, message: Message) -> list[zmq.MessageTracker]:
         trackers = self._gate.send(peer, message)

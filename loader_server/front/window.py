@@ -42,9 +42,19 @@ class Window:
         if chunk.pins or chunk.runs is None:
             return
         group = chunk.group
-        charge = chunk.size + _BOOKKEEPING_PER_KEY * len(chunk.keys) + _BOOKKEEPING_PER_RUN * len(chunk.runs)
+        charge = (
+            chunk.size
+            + len(chunk.basis)
+            + _BOOKKEEPING_PER_KEY * len(chunk.keys)
+            + _BOOKKEEPING_PER_RUN * len(chunk.runs)
+        )
         unwanted = chunk.cached or self.used + charge > self.limit // 2
-        if chunk.errors or not group.members or (unwanted and _wait(chunk, _cursors(group)) == math.inf):
+        if (
+            chunk.errors
+            or chunk.outdated
+            or not group.members
+            or (unwanted and _wait(chunk, _cursors(group)) == math.inf)
+        ):
             self.drop(chunk)
             return
         self._kept[chunk] = charge

@@ -24,10 +24,12 @@ class Cost:
         """The size of every sample if they have proved to be alike, and else 0."""
         return self.size if self.chunks >= _ENOUGH_CHUNKS and not self.ragged else 0
 
-    def learn(self, seconds: float, size: int) -> None:
-        self.chunks += 1
-        self.ragged |= bool(self.size) and abs(size - self.size) > self.size // 16 + 256
-        self.size = max(size, self.size - self.size // 8) if self.ragged else size
+    def learn(self, seconds: float, size: int | None) -> None:
+        """`size` is None if every sample failed."""
+        if size is not None:
+            self.chunks += 1
+            self.ragged |= bool(self.size) and abs(size - self.size) > self.size // 16 + 256
+            self.size = max(size, self.size - self.size // 8) if self.ragged else size
         # Quick to rise, so that a chunk sized for the cache is not cut for files that must be decoded.
         self.seconds = max(seconds, 0.7 * self.seconds + 0.3 * seconds, 1e-9)
 
@@ -64,6 +66,16 @@ class Chunk:
     """In bytes: an estimate until it is finished."""
     owner: object
     """Stands for the request that it was made for."""
+    payer: "Client"
+    paid: float
+    """The loader seconds that its payer has been charged so far."""
+    visit: int
+    """It shows every change to its files from before this visit."""
+    order: int = 0
+    basis: bytes = b""
+    """Stands for the versions of those files."""
+    outdated: bool = False
+    rechecking: bool = False
     slab: slice = field(default_factory=lambda: NO_SLAB)
     runs: list[Run] | None = None
     starts: list[int] = field(default_factory=list)
@@ -74,6 +86,7 @@ class Chunk:
     """Whether the memory cache holds what its samples are made from."""
     pins: int = 0
     waiters: list["Job"] = field(default_factory=list)
+    """The jobs that wait for it to be made, or to be checked against its files."""
 
 
 class Span(NamedTuple):
@@ -92,6 +105,9 @@ class Job:
     epoch: int
     keys: list[int]
     guess: bool
+    order: int
+    visit: int
+    """Its samples must show every change to their files from before this visit."""
     token: object = field(default_factory=object)
     spans: list[Span] = field(default_factory=list)
     """Where its first `planned` keys lie."""
@@ -124,6 +140,12 @@ class Client:
     """Bytes pinned by its jobs and unsent replies: the credit that it has used."""
     cursor: int = 0
     """The `Group.moment` of the first sample that it still needs."""
+    visit: int = 0
+    """When it last started an epoch."""
+    latest: tuple[int, int, bool] = (-1, 0, False)
+    """The epoch, first key and `guess` of its last request."""
+    bad_news: set[int] = field(default_factory=set)
+    """Bad samples of its group that it has not been told of."""
     spent: float = 0.0
     """Loader seconds, on the scheduler's clock."""
     delivered: int = 0

@@ -1,6 +1,7 @@
 """Joins the scheduler to the pool: lends slabs, hands out chunks, and takes in the results."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Collection
 
 from loader_protocol.report import CacheReport
 from loader_protocol.samples import Run
@@ -8,13 +9,15 @@ from loader_server import machine
 from loader_server.config.model import Config
 from loader_server.errors import ServerError
 from loader_server.front.bad_samples import BadSamples
+from loader_server.front.bindings import Bindings
 from loader_server.front.scheduler import Scheduler
 from loader_server.front.window import Window
-from loader_server.front.work import Chunk
+from loader_server.front.work import Chunk, Client, Job
 from loader_server.logs import log
-from loader_server.pool.arena import Arena
-from loader_server.pool.orders import INDEX_MASK, Done, Failure, Offer, Task
+from loader_server.pool.arena import NO_SLAB, Arena
+from loader_server.pool.orders import INDEX_MASK, Built, Done, Failure, Offer, Recheck, Task
 from loader_server.pool.pool import Pool
+from loader_server.pool.roster import Assignment
 from loader_server.shared_memory import SharedFile
 
 _WINDOW_SHARE = 0.1
@@ -29,65 +32,118 @@ _MAX_STRIKES = 4
 
 
 class Workshop:
-    def __init__(self, config: Config, loaders: int, data_changed: Callable[[], None]) -> None:
+    def __init__(self, config: Config, loaders: int, on_lost: Callable[[dict[str, str]], None]) -> None:
         self.offers: dict[str, Offer] = {}
-        self.visit = 0
+        self.lost: dict[str, str] = {}
+        """Why each dataset that can no longer be served cannot."""
         self.made, self.busy, self.cpu = 0, 0.0, 0.0
         self.cache = CacheReport()
         self.bad = BadSamples(config)
         self._config = config
-        self._data_changed = data_changed
+        self._on_lost = on_lost
+        self._bindings = Bindings()
         total = machine.memory().total
         setting = config.settings.cache.window
-        self.window = Window(
-            0 if setting == "auto" else setting, lambda chunk: self._arena.take_back(chunk.slab)
-        )
+        limit = 0 if setting == "auto" else min(setting, total // 2)
+        if setting not in ("auto", limit):
+            log.warning("cache.window is held to half of the memory, %s bytes.", f"{limit:,}")
+        self.window = Window(limit, lambda chunk: self._arena.take_back(chunk.slab))
         self._shared = SharedFile.create("samples", total + self.window.limit)
         self._arena = Arena(len(self._shared.view))
         self.scheduler = Scheduler(self.window, loaders, int(_BATCH_SHARE * total))
-        self.pool: Pool[Chunk] = Pool(config, loaders, self._shared.descriptor, self)
-        self.tidy(idle=True)
+        self.pool = Pool(config, loaders, self._shared.descriptor, self)
+        self.tidy(())
 
     def hand_out(self) -> None:
-        while True:
-            free = self.pool.free_loaders()
-            chunk = self.scheduler.plan(len(free), idle=bool(free) and not free[0].work)
-            if chunk is None:
-                return
-            group = chunk.group
-            room = chunk.size + chunk.size // 2 * group.cost.ragged
-            chunk.slab = self._arena.lend(room + _SLAB_SLACK)
-            what = (group.dataset, group.field_name, group.seed, chunk.epoch, chunk.keys)
-            task = Task(*what, self.visit, chunk.slab, self._verdict(chunk))
-            self.pool.assign(free[0], chunk, task, suspect=(chunk.epoch, chunk.keys[0]) in group.strikes)
+        waiting_tiers: set[int] = set()
 
-    def tidy(self, idle: bool) -> None:
-        """Follow the machine's free memory, and give back pages that nothing uses."""
+        def room(job: Job) -> int:
+            """A job that must wait for a loader is not overtaken, or it might wait for ever."""
+            trainer, roster = job.client.trainer, self.pool.roster
+            if not self.pool.built or roster.tier(trainer) in waiting_tiers:
+                return 0
+            free = roster.room(trainer, self._bindings.of_job(job, self.offers[job.group.dataset]))
+            if not free:
+                waiting_tiers.add(roster.tier(trainer))
+            return free
+
+        while chunk := self.scheduler.plan(room):
+            self._assign(chunk)
+        doubted: dict[tuple[str, str], list[Chunk]] = {}
+        for chunk in self.scheduler.take_doubted() if self.pool.built else ():
+            asker = chunk.waiters[0].client if chunk.waiters else chunk.payer
+            doubted.setdefault((chunk.group.dataset, asker.trainer), []).append(chunk)
+        for (dataset, trainer), chunks in doubted.items():
+            self._recheck(dataset, trainer, chunks)
+
+    def tidy(self, clients: Collection[Client]) -> None:
+        """Follow the machine's free memory, and give back the loaders and pages that nothing uses."""
+        self._retire(clients)
         memory = machine.memory()
         if self._config.settings.cache.window == "auto":
             allowed = memory.allowance(self.window.used, _WINDOW_SHARE, _WINDOW_RESERVE)
             self.window.resize(min(allowed, _WINDOW_MOST))
-        for start, stop in self._arena.surplus(0 if idle else min(_SPARE_BYTES, memory.free // 8)):
+        for start, stop in self._arena.take_surplus(min(_SPARE_BYTES, memory.free // 8) if clients else 0):
             self._shared.give_back(start, stop)
 
-    def built(self, offers: dict[str, Offer]) -> None:
-        if self.offers and offers != self.offers:
-            self._data_changed()
-        self.offers = offers
+    def built(self, built: Built) -> None:
+        self.offers, self.lost = built.offers, built.lost
+        for reason in built.lost.values():
+            log.error("%s", reason)
+        self._on_lost(built.lost)
 
     def build_failed(self, message: str) -> None:
         if not self.offers:
             raise ServerError(message)
         log.error("%s Trying again.", message)
 
-    def done(self, chunk: Chunk, done: Done) -> None:
+    def _assign(self, chunk: Chunk) -> None:
+        group = chunk.group
+        chunk.slab = self._arena.lend(chunk.size + chunk.size // 2 * group.cost.ragged + _SLAB_SLACK)
+        what = (group.dataset, group.field_name, group.seed, chunk.epoch, chunk.keys, chunk.visit, chunk.slab)
+        task = Task(*what, self.bad.among(group.dataset, chunk.keys), self._verdict(chunk))
+        binding = self._bindings.of_chunk(chunk, self.offers[group.dataset])
+
+        def give_to_another() -> None:
+            slab, chunk.slab = chunk.slab, NO_SLAB  # The loader may yet write there.
+            assignment.on_done = lambda done: self._arena.take_back(slab)
+            assignment.on_lost = lambda fault, seconds: self._arena.take_back(slab)
+            self.scheduler.lose(chunk, "", 0.0)
+
+        done, lose = functools.partial(self._done, chunk), functools.partial(self.scheduler.lose, chunk)
+        assignment = Assignment(task, chunk.payer.trainer, done, lose, give_to_another, binding)
+        self.pool.assign(assignment)
+        if binding is not None:
+            self.pool.retire_surplus(self._bindings.wanted)
+
+    def _recheck(self, dataset: str, trainer: str, chunks: list[Chunk]) -> None:
+        """Chunks whose check is lost or held up are made anew."""
+        visit, pending = self.scheduler.visit, list(chunks)
+
+        def settle(answers: list[bool]) -> None:
+            for chunk, current in zip(pending, answers, strict=False):
+                self.scheduler.rechecked(chunk, visit, current and not chunk.errors)
+            pending.clear()
+
+        def fail(*cause: object) -> None:
+            settle([False] * len(chunks))
+
+        if dataset in self.lost:
+            fail()
+            return
+        task = Recheck(dataset, visit, [(chunk.keys, chunk.basis) for chunk in chunks])
+        self.pool.assign(Assignment(task, trainer, settle, fail, fail))
+
+    def _retire(self, clients: Collection[Client]) -> None:
+        self._bindings.forget(clients, {worker.binding for worker in self.pool.roster.workers})
+        self.pool.retire_surplus(self._bindings.wanted)
+
+    def _done(self, chunk: Chunk, done: Done) -> None:
         group, slab = chunk.group, self._shared.view[chunk.slab]
         runs, errors, row, failed = [], {}, 0, 0
-        if self.bad.count(group.dataset) and not group.field_name:
-            self._forgive(chunk, done)
         for part in done.runs:
             if isinstance(part, Failure):
-                if error := self.bad.judge(group.dataset, group.size, chunk.keys[row] & INDEX_MASK, part):
+                if error := self.bad.judge(group.dataset, chunk.keys[row] & INDEX_MASK, part):
                     errors[row] = error
                 runs.append(Run(1, bad=part.message))
                 failed += 1
@@ -96,26 +152,14 @@ class Workshop:
                     slab[array] if isinstance(array, slice) else memoryview(array) for array in part.arrays
                 ]
                 runs.append(Run(part.samples, part.layout, arrays, part.values))
+                if self.bad.count(group.dataset) and not group.field_name:
+                    self.bad.mended(group.dataset, chunk.keys[row : row + part.samples])
             row += runs[-1].count
         chunk.slab = self._arena.shrink(chunk.slab, done.used)
-        chunk.cached = done.cached
-        if row > failed:
-            group.cost.learn(done.seconds / row, -(-done.size // (row - failed)))
+        chunk.cached, chunk.basis = done.cached, done.basis
+        group.cost.learn(done.seconds / row, -(-done.size // (row - failed)) if row > failed else None)
         self._count(0 if group.field_name else row, done)
-        self.scheduler.finish(chunk, runs, errors, done.size)
-
-    def lost(self, chunk: Chunk, fault: str) -> None:
-        self.scheduler.lose(chunk, fault)
-
-    def _forgive(self, chunk: Chunk, done: Done) -> None:
-        row = 0
-        for part in done.runs:
-            count = 1 if isinstance(part, Failure) else part.samples
-            if not isinstance(part, Failure):
-                self.bad.mended(
-                    chunk.group.dataset, [key & INDEX_MASK for key in chunk.keys[row : row + count]]
-                )
-            row += count
+        self.scheduler.finish(chunk, runs, errors, done.size, done.seconds)
 
     def _count(self, made: int, done: Done) -> None:
         self.made += made

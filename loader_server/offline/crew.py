@@ -128,6 +128,7 @@ class Crew(Generic[T]):
         for start in range(0, len(todo), _BLOCK):
             block: list[int] = todo[start : start + _BLOCK].tolist()
             if isinstance(maker := self._dataset.makers[""], ImageMaker):
+                maker.reader.source.refresh(block, 0)
                 maker.reader.read_ahead(block)
             for index in block:
                 pipe.send(self._visit(index))

@@ -82,11 +82,11 @@ def tilings(config: Config, names: list[str]) -> Iterator[Tiling]:
             f"{config.path} names no folder for the tile store. Add `cache: {{dir: FOLDER}}`, on a fast disk "
             "with about as much room as the JPEGs take."
         )
+    library, seen = open_library(config), set[Source]()
     if not libjpeg.AVAILABLE:
         raise ServerError(
             "The tile store needs the libjpeg-turbo in Pillow's wheel. Install Pillow with pip."
         )
-    library, seen = open_library(config), set[Source]()
     for name in names:
         dataset = library.dataset(name)
         maker = dataset.makers[""]

@@ -6,6 +6,7 @@ import functools
 import keyword
 import sys
 import typing
+import warnings
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import PosixPath, PurePosixPath, PureWindowsPath
@@ -156,16 +157,18 @@ def _tensor(torch: Any, tensor: Any, arrays: list[NDArray[Any] | Finished], valu
     kind = type(tensor)
     if kind is not torch.Tensor and kind is not torch.nn.Parameter and not tensor.is_nested:
         name = kind.__name__
+        with torch._C.DisableTorchFunctionSubclass():  # Or `set_return_type` would keep the class.
+            plain = tensor.as_subclass(torch.Tensor)
         if name not in TV_TENSORS or not kind.__module__.startswith("torchvision.tv_tensors"):
-            raise ServerError(
-                f"holds a {name}, a subclass of Tensor that the trainer cannot rebuild. Return "
-                ".as_subclass(torch.Tensor) or one of torchvision's tv_tensors, and any metadata beside it."
+            warnings.warn(
+                f"A sample holds a {name}, which arrives as a plain tensor. Return its metadata beside it, or "
+                "use one of torchvision's tv_tensors.",
+                stacklevel=1,
             )
+            return _walk(plain, arrays, values)
         metadata = {key: getattr(tensor, key) for key in TV_TENSORS[name] if hasattr(tensor, key)}
         if "format" in metadata:
             metadata["format"] = metadata["format"].name
-        with torch._C.DisableTorchFunctionSubclass():  # Or `set_return_type` would keep the class.
-            plain = tensor.as_subclass(torch.Tensor)
         return ("tv_tensor", (_walk(plain, arrays, values), _walk(metadata, arrays, values)), (), name)
     if tensor.is_nested:
         raise ServerError("holds a nested tensor, which cannot be sent. Return its .unbind().")

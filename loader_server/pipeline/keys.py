@@ -15,7 +15,8 @@ class Keys:
     positions: NDArray[np.int64]
     indices: NDArray[np.int64]
     visit: int = 0
-    """How many trainers have come to the server. Cached files are looked at again when it rises."""
+    """It rises whenever a trainer connects or starts an epoch. Files are then looked at again."""
+    known_bad: frozenset[int] = frozenset()
 
     def seeds(self) -> Words:
         """One word for each sample, from which all its randomness follows."""

@@ -1,12 +1,16 @@
 """What turns keys into samples, for everything but images that the server decodes itself."""
 
+import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from loader_server.inputs.reads import Reads
+from loader_server.inputs.records import is_being_written
 from loader_server.pipeline.attempts import Attempts
 from loader_server.pipeline.flatten import Flat, flatten
 from loader_server.pipeline.keys import Keys
@@ -26,15 +30,35 @@ class Maker(ABC):
         """Whether the memory cache has all these samples."""
         return False
 
+    def basis(self) -> bytes:
+        """Stands for the versions of the files that the last `make` used, once its samples have been taken."""
+        return b""
+
+    def is_current(self, indices: NDArray[np.int64], visit: int, basis: bytes) -> bool:
+        """Whether the files are still as `basis` says."""
+        return True
+
 
 @dataclass
 class SampleMaker(Maker):
     source: SampleSource
     attempt: Attempts
+    _reads: Reads = field(init=False)
 
-    def make(self, keys: Keys, cached: bool = True) -> Made:
+    def make(self, keys: Keys, cached: bool = True) -> Iterator[Flat | Failure]:
         pairs = zip(keys.indices.tolist(), keys.seeds().tolist(), strict=True)
-        return (self.attempt(self._one, index, seed, keys.epoch) for index, seed in pairs)
+        self._reads = reads = Reads()
+        attempt = self.attempt.knowing(keys.known_bad, lambda index: is_being_written(reads.latest))
+        with reads.tracking():
+            for index, seed in pairs:
+                reads.latest = ""
+                yield attempt(self._one, index, seed, keys.epoch)
+
+    def basis(self) -> bytes:
+        return pickle.dumps(self._reads)
+
+    def is_current(self, indices: NDArray[np.int64], visit: int, basis: bytes) -> bool:
+        return bool(basis and pickle.loads(basis).are_current())  # From a loader of this server.
 
     def _one(self, index: int, seed: int, epoch: int) -> Flat:
         flat = flatten(self.source.get(index, seed, epoch))

@@ -1,5 +1,6 @@
 """Writes a chunk's samples, column by column, straight into the memory that the front sends from."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any, cast
@@ -25,7 +26,7 @@ class Packer:
         self.used = 0
         """Bytes of the slab."""
         self.size = 0
-        """Bytes that a slab for all of it would have needed."""
+        """Bytes that all of it takes, in the slab or not."""
         self._slab = slab
 
     def pack(self, samples: Iterable[Flat | Failure] | Stacked) -> None:
@@ -34,7 +35,9 @@ class Packer:
             return
         for outline, group in groupby(samples, lambda s: s.outline if isinstance(s, Flat) else None):
             if outline is None:
-                self.runs += cast(Iterator[Failure], group)
+                failures = list(cast(Iterator[Failure], group))
+                self.runs += failures
+                self.size += sum(sys.getsizeof(failure.message) for failure in failures)
             else:
                 self._pack_alike(outline, cast(Iterator[Flat], group))
 
@@ -58,9 +61,9 @@ class Packer:
                 column = (np.array(column),)
             arrays.append(self._write_column(column))
         columns = [list(column) for column in zip(*values, strict=True)]
-        self.runs.append(
-            PackedRun(len(values), packed_layout(outline), arrays if has_arrays else [], columns)
-        )
+        layout = packed_layout(outline)
+        self.size += len(layout) + sum(sum(map(sys.getsizeof, column)) for column in columns)
+        self.runs.append(PackedRun(len(values), layout, arrays if has_arrays else [], columns))
 
     def _pack_stacked(self, stacked: Stacked) -> None:
         images, labels = stacked.images, stacked.labels

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from loader_protocol.report import CacheReport
 from loader_server.cache import tiles
 from loader_server.cache.store import Store
@@ -20,6 +23,11 @@ class Reader:
     options: DatasetConfig
     store: Store | None
     counts: CacheReport
+
+    def may_be_stored(self, indices: NDArray[np.int64]) -> NDArray[np.bool_]:
+        if self.store is None:
+            return np.zeros(len(indices), bool)
+        return np.array([self.store.may_hold(index) for index in indices.tolist()])
 
     def read_ahead(self, indices: Sequence[int]) -> None:
         store = self.store

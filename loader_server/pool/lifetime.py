@@ -14,7 +14,7 @@ def depend_on(parent: int, oom_score: int) -> None:
     """Elsewhere than on Linux, a child ends when it next finds its channel closed."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        # Losing the template or a loader costs only time. Losing a trainer costs a run.
+        # Losing a loader costs a moment, the template a rebuild, and a trainer its run.
         with contextlib.suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text(str(oom_score))
     if os.getppid() != parent:

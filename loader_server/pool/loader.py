@@ -7,30 +7,36 @@ import time
 import numpy as np
 
 from loader_server.pipeline.keys import Keys
-from loader_server.pipeline.library import Dataset, Library
+from loader_server.pipeline.library import Library
 from loader_server.pipeline.packing import Packer
 from loader_server.pool.channel import Channel
-from loader_server.pool.orders import INDEX_BITS, INDEX_MASK, Done, Failure, Started, Task
+from loader_server.pool.orders import INDEX_BITS, INDEX_MASK, Done, Failure, Inspect, Recheck, Task
+from loader_server.sources.urls import redact
 
 
-def serve_tasks(channel: Channel, library: Library, datasets: dict[str, Dataset], arena: memoryview) -> None:
+def serve_tasks(channel: Channel, library: Library, arena: memoryview) -> None:
     # The front learns of a death when the channel closes, so no child of the user's code may hold it.
     os.register_at_fork(after_in_child=channel.socket.close)
-    channel.send(Started(os.getpid()))
     with contextlib.suppress(EOFError):
         while True:
             for task in channel.receive():
-                channel.send(_perform(task, library, datasets[task.dataset], arena[task.slab]))
+                match task:
+                    case Task():
+                        channel.send(_perform(task, library, arena[task.slab]))
+                    case Recheck():
+                        channel.send(_recheck(task, library))
+                    case Inspect():
+                        channel.send(library.inspect(task.dataset))
 
 
-def _perform(task: Task, library: Library, dataset: Dataset, slab: memoryview) -> Done:
+def _perform(task: Task, library: Library, slab: memoryview) -> Done:
     began, cpu = time.monotonic(), time.process_time()
-    packed = np.array(task.keys, np.int64)
-    keys = Keys(task.seed, task.epoch, packed >> INDEX_BITS, packed & INDEX_MASK, task.visit)
+    dataset, packed = library.dataset(task.dataset), np.array(task.keys, np.int64)
+    keys = Keys(task.seed, task.epoch, packed >> INDEX_BITS, packed & INDEX_MASK, task.visit, task.known_bad)
     if task.verdict:
         index = int(keys.indices[0])
         message = f"{task.dataset}: {dataset.source.name(index)} (index {index}) {task.verdict}"
-        return Done([Failure(message, replaceable=False)])
+        return Done([Failure(redact(message), replaceable=False)])
     maker, memory, counts = dataset.makers[task.field], library.memory, library.counts
     generation = memory and memory.generation
     for cached in (True, False):
@@ -41,4 +47,9 @@ def _perform(task: Task, library: Library, dataset: Dataset, slab: memoryview) -
             break
     times = time.monotonic() - began, time.process_time() - cpu
     uses = counts.hits, counts.misses, counts.tile_hits
-    return Done(packer.runs, packer.used, packer.size, *times, *uses, maker.holds(keys))
+    return Done(packer.runs, packer.used, packer.size, *times, *uses, maker.holds(keys), maker.basis())
+
+
+def _recheck(task: Recheck, library: Library) -> list[bool]:
+    maker = library.dataset(task.dataset).makers[""]
+    return [maker.is_current(np.array(keys) & INDEX_MASK, task.visit, basis) for keys, basis in task.chunks]

@@ -1,10 +1,11 @@
 """What the front and its own child processes say to each other. No peer's bytes ever get here."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from loader_protocol.messages import DatasetInfo
 from loader_protocol.samples import Plain
+from loader_server.config.model import Config
 
 INDEX_BITS = 31
 """A key is `position << INDEX_BITS | index`."""
@@ -17,16 +18,32 @@ class Offer:
 
     info: DatasetInfo
     min_chunk: int = 1
-    watched: dict[str, str] = field(default_factory=dict)
-    """The version of each file that it was built from."""
+    has_state: bool = False
+    """Whether making samples may change the worker, as a user's Dataset may."""
+    persistent: bool = False
+    """Whether such a worker may go on into the next epoch."""
+
+
+class Build(NamedTuple):
+    config: Config
+    earlier: bytes
+    """`Built.record` of the first build, if this one must give the same datasets."""
 
 
 class Built(NamedTuple):
     offers: dict[str, Offer]
+    record: bytes
+    lost: dict[str, str]
+    """Why each dataset that cannot be built as it was before cannot."""
 
 
 class BuildFailed(NamedTuple):
     message: str
+
+
+class Forked(NamedTuple):
+    pid: int
+    """0 if the system refused."""
 
 
 class CacheUse(NamedTuple):
@@ -34,11 +51,9 @@ class CacheUse(NamedTuple):
     limit: int
 
 
-class Started(NamedTuple):
-    pid: int
-
-
 class Task(NamedTuple):
+    """Make these samples. The answer is `Done`."""
+
     dataset: str
     field: str
     seed: int
@@ -46,8 +61,31 @@ class Task(NamedTuple):
     keys: list[int]
     visit: int
     slab: slice
+    known_bad: frozenset[int]
+    """Indices that have failed before, and so are not waited for."""
     verdict: str
     """If set, the one sample is not tried again: the loader only reports it by name, for this reason."""
+
+
+class Recheck(NamedTuple):
+    """Whether finished chunks are still what their files would give. The answer is a bool for each."""
+
+    dataset: str
+    visit: int
+    chunks: list[tuple[list[int], bytes]]
+    """The keys and the `Done.basis` of each."""
+
+
+class Inspect(NamedTuple):
+    """Whether a dataset is still what the config and the disk say. The answer is `Inspected`."""
+
+    dataset: str
+
+
+class Inspected(NamedTuple):
+    edit: str
+    """Why a new trainer must not use it, if it must not."""
+    warning: str
 
 
 class Failure(NamedTuple):
@@ -71,10 +109,12 @@ class Done(NamedTuple):
     used: int = 0
     """Bytes of the slab."""
     size: int = 0
-    """Bytes that a slab for all of it would have needed."""
+    """Bytes that all of it takes, in the slab or not."""
     seconds: float = 0.0
     cpu: float = 0.0
     hits: int = 0
     misses: int = 0
     tile_hits: int = 0
     cached: bool = False
+    basis: bytes = b""
+    """Stands for the versions of the files that the samples were made from."""

@@ -7,18 +7,15 @@ import socket
 import subprocess
 import sys
 from collections import deque
-from dataclasses import dataclass, field
-from typing import Generic, Protocol, TypeVar
+from collections.abc import Collection, Hashable
+from typing import Protocol
 
 from loader_server.config.model import Config
 from loader_server.logs import log
 from loader_server.pool.channel import Channel
-from loader_server.pool.orders import BuildFailed, Built, CacheUse, Done, Offer, Started, Task
+from loader_server.pool.orders import Build, BuildFailed, Built, CacheUse, Forked
+from loader_server.pool.roster import Assignment, Roster, Worker
 
-W = TypeVar("W", contravariant=True)
-
-_DEPTH = 2
-"""Tasks at a loader at once: the second saves it from waiting for the front."""
 _REBUILD_SECONDS = 2.0
 _LONGEST_TICK = 1.0
 _DYING_SECONDS = 2.0
@@ -37,82 +34,66 @@ _ENVIRONMENT = {
 }
 
 
-class Events(Protocol[W]):
-    def built(self, offers: dict[str, Offer]) -> None: ...
+class Events(Protocol):
+    def built(self, built: Built) -> None: ...
 
     def build_failed(self, message: str) -> None: ...
 
-    def done(self, work: W, done: Done) -> None: ...
 
-    def lost(self, work: W, fault: str) -> None:
-        """Its loader is gone. `fault` is "crashed" or "hung" if it was at this work, and else empty."""
-
-
-@dataclass(eq=False)
-class _Loader(Generic[W]):
-    channel: Channel
-    pid: int = 0
-    work: deque[W] = field(default_factory=deque)
-    silent: float = 0.0
-    """Seconds for which it has owed an answer."""
-    fault: str = "crashed"
-    killed: bool = False
-    wary: bool = False
-    """Its last task may hang it, so nothing is queued behind that."""
-
-
-class Pool(Generic[W]):
-    """`W` is whatever the front ties to a task."""
-
-    def __init__(self, config: Config, size: int, arena_descriptor: int, events: Events[W]) -> None:
-        self.size = size
+class Pool:
+    def __init__(self, config: Config, size: int, arena_descriptor: int, events: Events) -> None:
+        self.roster = Roster(size)
         self.restarts = 0
+        self.built = False
+        """Whether it takes tasks."""
         self.cache = CacheUse(0, 0)
         self.channels: dict[int, Channel] = {}
         """What the front must poll, by descriptor."""
         self._config = config
         self._arena_descriptor = arena_descriptor
         self._events = events
-        self._loaders: dict[int, _Loader[W]] = {}
+        self._workers: dict[int, Worker] = {}
+        self._descriptors: dict[Worker, int] = {}
+        self._unborn: deque[tuple[Worker, socket.socket]] = deque()
+        """With the end that is on its way to each. macOS can lose a descriptor that is closed in flight."""
         self._template: tuple[subprocess.Popen[bytes], Channel] | None = None
-        self._built = False
+        self._record = b""
         self._rest = 0.0
 
     @property
     def pids(self) -> list[int]:
-        return [loader.pid for loader in self._loaders.values() if loader.pid]
+        """Of the workers that were used last."""
+        started = [worker.pid for worker in self.roster.workers if worker.pid]
+        return sorted(started[-self.roster.size :])
 
-    def free_loaders(self) -> list[_Loader[W]]:
-        """The loaders with the least to do, if they can take more."""
-        alive = (loader for loader in self._loaders.values() if loader.pid and not loader.killed)
-        usable = [loader for loader in alive if not (loader.wary and loader.work)]
-        least = min((len(loader.work) for loader in usable), default=_DEPTH)
-        return [loader for loader in usable if len(loader.work) == least < _DEPTH]
-
-    def assign(self, loader: _Loader[W], work: W, task: Task, *, suspect: bool) -> None:
-        loader.wary = suspect
-        loader.work.append(work)
-        loader.channel.send(task)
+    def assign(self, assignment: Assignment) -> None:
+        worker = self.roster.choose(assignment) or self._start_worker()
+        self.roster.assign(worker, assignment)
+        self.channels[self._descriptors[worker]].send(assignment.task)
 
     def read(self, descriptor: int) -> None:
-        channel, loader = self.channels[descriptor], self._loaders.get(descriptor)
+        channel, worker = self.channels.get(descriptor), self._workers.get(descriptor)
+        if channel is None:  # It was closed since the poll.
+            return
+        channel.flush()
         try:
             messages = channel.receive()
         except EOFError:
-            self._bury(descriptor) if loader else self._bury_template()
+            self._bury(worker) if worker else self._bury_template()
             return
         for message in messages:
             match message:
-                case Done() if loader:
-                    loader.silent = 0
-                    self._events.done(loader.work.popleft(), message)
-                case Started(pid) if loader:
-                    loader.pid, loader.silent = pid, 0
+                case _ if worker:
+                    self.roster.answered(worker).on_done(message)
+                case Forked(pid):
+                    born, theirs = self._unborn.popleft()
+                    theirs.close()
+                    born.pid, born.waited = pid, 0.0
                 case CacheUse():
                     self.cache = message
-                case Built(offers):
-                    self._built = True
-                    self._events.built(offers)
+                case Built():
+                    self.built, self._record = True, self._record or message.record
+                    self._events.built(message)
                 case BuildFailed(text):
                     self._rest = _REBUILD_SECONDS
                     self._events.build_failed(text)
@@ -120,25 +101,33 @@ class Pool(Generic[W]):
     def tick(self, elapsed: float) -> None:
         elapsed = min(elapsed, _LONGEST_TICK)  # If the whole server was suspended, nobody has hung.
         self._rest -= elapsed
-        if self._template is None and self._rest <= 0 and not self._loaders:
+        for assignment in self.roster.tick(elapsed):
+            on_stuck, assignment.on_stuck = assignment.on_stuck, None
+            assert on_stuck
+            on_stuck()
+        if self._template is None and self._rest <= 0 and not self._workers:
             self._start_template()
-        while self._built and len(self._loaders) < self.size:
-            self._start_loader()
-        for descriptor, loader in list(self._loaders.items()):
-            if loader.work or loader.killed or not loader.pid:
-                loader.silent += elapsed
-            if loader.killed and loader.silent > _DYING_SECONDS:
-                self._bury(descriptor)
-            elif not loader.killed and loader.silent > self._config.settings.sample_timeout:
-                self._kill_hung(loader)
+        for _ in range(self.roster.missing if self.built else 0):
+            self._start_worker()
+        for worker in list(self.roster.workers):
+            if worker.killed:
+                if worker.waited > self._config.settings.sample_timeout + _DYING_SECONDS:
+                    self._bury(worker)
+            elif (worker.work or not worker.pid) and worker.waited > self._config.settings.sample_timeout:
+                self._kill_hung(worker)
+
+    def retire_surplus(self, wanted: Collection[Hashable]) -> None:
+        """An idle worker ends by itself when its channel closes."""
+        for worker in self.roster.surplus(wanted):
+            self._forget(worker)
 
     def close(self) -> None:
         if self._template:
             self._kill_group()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._template[0].wait(_DYING_SECONDS)
-        for channel in self.channels.values():
-            channel.socket.close()
+        for end in (*(each.socket for each in self.channels.values()), *(end for _, end in self._unborn)):
+            end.close()
 
     def _pair(self) -> tuple[Channel, socket.socket]:
         ours, theirs = socket.socketpair()
@@ -163,22 +152,28 @@ class Pool(Generic[W]):
                 process_group=0,
             )
         self._template = process, channel
-        channel.send(self._config)
+        channel.send(Build(self._config, self._record))
 
-    def _start_loader(self) -> None:
+    def _start_worker(self) -> Worker:
+        """It can be sent tasks at once."""
         assert self._template
         channel, theirs = self._pair()
-        self._loaders[channel.socket.fileno()] = _Loader(channel)
-        with theirs, contextlib.suppress(OSError):  # If the template is gone, the channel reads as closed.
+        worker = self._workers[channel.socket.fileno()] = self.roster.add()
+        self._descriptors[worker] = channel.socket.fileno()
+        try:
             socket.send_fds(self._template[1].socket, [b"L"], [theirs.fileno()])
+            self._unborn.append((worker, theirs))
+        except OSError:  # The template is gone or far behind. The channel then reads as closed.
+            theirs.close()
+        return worker
 
-    def _kill_hung(self, loader: _Loader[W]) -> None:
-        loader.killed, loader.fault, loader.silent = True, "hung", 0
-        if not loader.pid:  # It is the template that hangs.
+    def _kill_hung(self, worker: Worker) -> None:
+        worker.killed = True
+        if not worker.pid:  # It is the template that hangs.
             self._kill_group()
             return
         with contextlib.suppress(ProcessLookupError):
-            os.kill(loader.pid, signal.SIGKILL)
+            os.kill(worker.pid, signal.SIGKILL)
 
     def _kill_group(self) -> None:
         """The template has not been waited for, so its id cannot yet belong to anything else."""
@@ -186,15 +181,22 @@ class Pool(Generic[W]):
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._template[0].pid, signal.SIGKILL)
 
-    def _bury(self, descriptor: int) -> None:
-        """The process is gone, or will never run again, so its slabs are safe to lend again."""
-        loader = self._loaders.pop(descriptor)
+    def _forget(self, worker: Worker) -> None:
+        descriptor = self._descriptors.pop(worker)
+        del self._workers[descriptor]
+        self.roster.workers.remove(worker)
         self.channels.pop(descriptor).socket.close()
+
+    def _bury(self, worker: Worker) -> None:
+        """The process is gone, or will never run again, so its slabs are safe to lend again."""
+        self._forget(worker)
         self.restarts += 1
-        if self._built and loader.pid:
-            log.warning("Loader %d %s. Starting another.", loader.pid, loader.fault)
-        for number, work in enumerate(loader.work):
-            self._events.lost(work, loader.fault if self._built and number == 0 else "")
+        fault = "" if not (self.built and worker.pid) else "hung" if worker.killed else "crashed"
+        if fault:
+            log.warning("Loader %d %s. Starting another.", worker.pid, fault)
+        for assignment in worker.work:
+            assignment.on_lost(fault, worker.waited if fault else 0.0)
+            fault = ""
 
     def _bury_template(self) -> None:
         assert self._template
@@ -202,8 +204,10 @@ class Pool(Generic[W]):
         process, channel = self._template
         del self.channels[channel.socket.fileno()]
         channel.socket.close()
-        status, built = process.wait(), self._built
-        self._template, self._built, self.cache = None, False, CacheUse(0, 0)
+        while self._unborn:
+            self._unborn.pop()[1].close()
+        status, built = process.wait(), self.built
+        self._template, self.built, self.cache = None, False, CacheUse(0, 0)
         if built:
             log.warning("The loaders' template ended with status %d. Building the datasets again.", status)
         elif self._rest <= 0:

@@ -11,28 +11,31 @@ import select
 import signal
 import socket
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
 from loader_server.cache.memory import Memory
-from loader_server.config.model import Config
 from loader_server.errors import ServerError
-from loader_server.logs import log_to_stderr
-from loader_server.pipeline.library import Library
+from loader_server.logs import log, log_to_stderr
+from loader_server.pipeline.rebuild import build_all
 from loader_server.pool.channel import Channel
 from loader_server.pool.lifetime import depend_on
 from loader_server.pool.loader import serve_tasks
-from loader_server.pool.orders import BuildFailed, Built, CacheUse
+from loader_server.pool.orders import BuildFailed, CacheUse, Forked
 from loader_server.shared_memory import SharedFile
+from loader_server.sources.proxies import export_system_proxies
 
 _GOVERN_MS = 100
+_RETRY_SECONDS = 1.0
 
 
 def main(front: int, control_descriptor: int, arena_descriptor: int) -> None:
-    depend_on(front, oom_score=1000)
+    depend_on(front, oom_score=500)
     log_to_stderr()
     faulthandler.enable()
+    export_system_proxies()
     os.set_inheritable(control_descriptor, False)
     os.set_inheritable(arena_descriptor, False)
     control = Channel(socket.socket(fileno=control_descriptor), blocking=True)
@@ -40,25 +43,25 @@ def main(front: int, control_descriptor: int, arena_descriptor: int) -> None:
     os.register_at_fork(after_in_child=control.socket.close)
     while not (received := control.receive()):
         pass
-    config: Config = received[0]
+    config, earlier = received[0]
     with contextlib.suppress(OSError):  # A node of a cluster need not have the config's folder.
         os.chdir(config.base)  # Relative paths in the user's code start where all others do.
     arena = SharedFile(arena_descriptor)
     memory = Memory(config.settings.cache.memory) if config.settings.cache.memory else None
     try:
-        library = Library(config, memory)
-        datasets = {name: library.dataset(name) for name in config.settings.datasets}
+        library, built = build_all(config, memory, earlier)
     except ServerError as error:
         control.send(BuildFailed(f"{config.path}: {error}" if config.path else str(error)))
         return
     gc.freeze()  # Or each loader's collector would write to every object, and so copy its page.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Dead loaders need no waiting for.
-    control.send(Built({name: dataset.offer for name, dataset in datasets.items()}))
-    _fork_on_request(control, memory, lambda channel: serve_tasks(channel, library, datasets, arena.view))
+    control.send(built)
+    del received, earlier, built  # The front keeps the record.
+    _fork_on_request(control, memory, lambda channel: serve_tasks(channel, library, arena.view))
 
 
 def _fork_on_request(control: Channel, memory: Memory | None, serve: Callable[[Channel], None]) -> None:
-    template, reported = os.getpid(), None
+    template, reported, governed = os.getpid(), None, 0.0
     requests = select.poll()  # In a busy front the descriptor's number is too high for select().
     requests.register(control.socket, select.POLLIN)
     while True:
@@ -69,9 +72,16 @@ def _fork_on_request(control: Channel, memory: Memory | None, serve: Callable[[C
             with socket.socket(fileno=descriptors[0]) as end:
                 end.set_inheritable(False)
                 sys.stdout.flush()
-                if os.fork() == 0:
-                    _become_loader(template, Channel(end, blocking=True), serve)
-        elif memory:
+                try:
+                    if (pid := os.fork()) == 0:
+                        _become_loader(template, Channel(end, blocking=True), serve)
+                except OSError as error:
+                    log.warning("Cannot start a loader: %s. Trying again.", error.strerror)
+                    time.sleep(_RETRY_SECONDS)
+                    pid = 0
+            control.send(Forked(pid))
+        if memory and time.monotonic() > governed + _GOVERN_MS / 1000:
+            governed = time.monotonic()
             memory.govern()
             if (use := CacheUse(memory.used, memory.limit)) != reported:
                 control.send(reported := use)
@@ -79,9 +89,10 @@ def _fork_on_request(control: Channel, memory: Memory | None, serve: Callable[[C
 
 def _become_loader(template: int, channel: Channel, serve: Callable[[Channel], None]) -> NoReturn:
     try:
-        depend_on(template, oom_score=500)
+        depend_on(template, oom_score=1000)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         serve(channel)
+        sys.stdout.flush()
     except BaseException:
         traceback.print_exc()
     finally:

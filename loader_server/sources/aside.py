@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from loader_server.errors import ServerError
+from loader_server.inputs.recorder import current_inputs
 from loader_server.pool.lifetime import depend_on
 
 T = TypeVar("T")
@@ -30,6 +31,7 @@ def aside(work: Callable[[], T], needed: bool = True) -> T:
     try:
         with os.fdopen(reading, "rb") as pipe:
             outcome: T | ServerError = pickle.load(pipe)
+            current_inputs().update(pickle.load(pipe))
     except (EOFError, pickle.UnpicklingError):
         raise ServerError("the process that built its index died. It may have run out of memory.") from None
     finally:
@@ -53,5 +55,6 @@ def _answer(work: Callable[[], object], parent: int, descriptor: int) -> None:
             outcome = ServerError(f"building its index failed.\n{traceback.format_exc().rstrip()}")
         with os.fdopen(descriptor, "wb") as pipe:
             pickle.dump(outcome, pipe, protocol=5)
+            pickle.dump(current_inputs(), pipe, protocol=5)
     finally:
         os._exit(0)

@@ -1,5 +1,6 @@
 """What every source offers. A source is opened once, in the template, and its loaders inherit it by fork."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from loader_protocol.hashing import digest
 from loader_server.config.fields import Section
+from loader_server.config.identity import identity
 from loader_server.config.model import DatasetConfig
 from loader_server.transforms.annotations import Annotations
 
@@ -21,8 +23,10 @@ class Source(ABC):
     """Stands for the samples' names, labels and order. Checkpoints hold it: no absolute path or time."""
     classes: Sequence[str] = ()
     category_ids: Sequence[int] = ()
-    watched: Sequence[str] = ()
-    """Local files that the source was built from. New trainers are turned away once one has changed."""
+    former_fingerprint = ""
+    """What checkpoints of release 0.1.0 hold, where that differs."""
+    persistent = False
+    """Whether a loader that has made samples may go on into the next epoch, for a source that has state."""
     min_chunk = 1
     """How many samples a loader should be given at once, for a source that reads them concurrently."""
 
@@ -58,6 +62,10 @@ class ImageSource(Source):
 
         `visit` rises whenever a trainer connects or starts an epoch.
         """
+
+    def is_being_written(self, index: int) -> bool:
+        """Whether one of the sample's files changed a moment ago, and so may be incomplete."""
+        return False
 
     def make_stamps_last(self) -> None:
         """The stamps will be saved, and so must also show a change between two runs of the server."""
@@ -111,9 +119,13 @@ class SourceSpec(Section):
 
     type: str
 
+    @functools.cached_property
+    def identity(self) -> str:
+        return identity(dict(self))
+
     def same_as(self, other: "SourceSpec | None") -> bool:
         """Whether the two say the same, and so share one source."""
-        return other is not None and self.model_dump() == other.model_dump()
+        return other is not None and self.identity == other.identity
 
     @abstractmethod
     def open(self, context: Context) -> Source:

@@ -16,6 +16,7 @@ from pydantic import AfterValidator
 from loader_protocol.text import suggest
 from loader_server.config.fields import expecting
 from loader_server.errors import ServerError
+from loader_server.inputs.recorder import looking_around
 from loader_server.logs import log
 from loader_server.sources.base import Context, Source, SourceSpec
 from loader_server.sources.numbering import UNUSED, Numbering
@@ -135,7 +136,9 @@ class LabelledSpec(ClassesSpec):
             """The most closely related first, and whether they lie beside this set."""
             yield numberings(beside, context), True
             if not own.by_value and not by_value:
-                yield self._on_disk(context), True
+                with looking_around():
+                    on_disk = self._on_disk(context)
+                yield on_disk, True
             if own_role == "evaluation":
                 yield numberings([name for name in alike if name not in beside], context), False
 

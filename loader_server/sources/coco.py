@@ -16,7 +16,7 @@ from loader_server.sources.base import Context, Source
 from loader_server.sources.classes import FIX, ClassesSpec, agreed, log_origin, numberings
 from loader_server.sources.files import FileSource
 from loader_server.sources.numbering import BACKGROUND, Numbering
-from loader_server.sources.storage import Storage, is_url
+from loader_server.sources.storage import Storage
 from loader_server.transforms.annotations import Annotations
 
 
@@ -41,7 +41,6 @@ class CocoSpec(ClassesSpec):
         # In a child, so that the memory which parsing takes goes back to the system.
         index = aside(lambda: self._index(storage))
         source = CocoSource(self.images, index, self._renumber(index, context), storage)
-        source.watched = [] if is_url(self.annotations) else [self.annotations]
         if not source.spot_check():
             raise ServerError(
                 f"the images of {self.annotations}, such as {source.name(0)}, are not there. Set `images` to "

@@ -9,6 +9,7 @@ import numpy as np
 
 from loader_protocol.hashing import digest
 from loader_server.errors import ServerError
+from loader_server.inputs.records import is_being_written
 from loader_server.sources.aside import aside
 from loader_server.sources.base import ImageSource
 from loader_server.sources.fetching import IN_FLIGHT
@@ -64,6 +65,9 @@ class FileSource(ImageSource):
             return self._remote_files(path).stamp(index)
         stat = os.stat(path)
         return struct.pack("qqq", stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+
+    def is_being_written(self, index: int) -> bool:
+        return is_being_written(self.name(index))
 
     def _remote_files(self, url: str) -> RemoteFiles:
         if self._remote is None:  # A URL among local names, of which the source said nothing.

@@ -7,6 +7,7 @@ from functools import partial
 from urllib.parse import quote, unquote
 
 from loader_server.errors import ServerError
+from loader_server.inputs.recorder import recorded_listing
 from loader_server.sources.aside import aside
 from loader_server.sources.progress import Progress
 from loader_server.sources.storage import Storage
@@ -101,14 +102,17 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def _scan_remote(folder: str, storage: Storage, progress: Progress | None) -> tuple[list[str], list[str]]:
+    def list_folder() -> list[str]:
+        return [f"{name}/" if entry.is_folder else name for name, entry in storage.entries(folder).items()]
+
     try:
-        entries = {name: entry for name, entry in storage.entries(folder).items() if not is_junk(name)}
+        names = [name for name in recorded_listing(folder, list_folder) if not is_junk(name.rstrip("/"))]
     except OSError as error:
         raise _unlisted(folder, error) from None
-    images = [name for name, entry in entries.items() if not entry.is_folder and is_image(name)]
+    images = list(filter(is_image, names))
     if progress:
         progress.add(len(images))
-    return [name for name, entry in entries.items() if entry.is_folder], images
+    return [name[:-1] for name in names if name.endswith("/")], images
 
 
 def _unlisted(folder: str, error: OSError) -> ServerError:

@@ -73,7 +73,6 @@ class ManifestSpec(LabelledSpec):
         source.labels, source.classes = index.labels.settle(
             self, context, lambda row: f"{self.path}, line {index.lines[row]}"
         )
-        source.watched = [] if is_url(self.path) else [self.path]
         source.fingerprint = digest(index.outline, source.labelling())
         return source
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from loader_server.errors import ServerError
+from loader_server.inputs.recorder import recorded_listing
 from loader_server.sources.listing import is_junk
 from loader_server.sources.storage import Storage
 from loader_server.sources.urls import is_url, is_web, redact
@@ -69,14 +70,17 @@ def _literal_start(pattern: str) -> tuple[str, str]:
 def _matches(folder: str, rest: str, suffixes: tuple[str, ...], storage: Storage) -> list[str]:
     path = folder + rest
     if glob.has_magic(rest.partition("?")[0] if is_web(rest) else rest):
-        found = storage.glob(path) if is_url(path) else glob.glob(glob.escape(folder) + rest, recursive=True)
+        if is_url(path):
+            found = recorded_listing(path, lambda: storage.glob(path))
+        else:
+            found = glob.glob(glob.escape(folder) + rest, recursive=True)
         return sorted(
             each for each in found if not is_junk(os.path.basename(each)) and not os.path.isdir(each)
         )
     if is_url(path):
         if path.lower().endswith(suffixes) or not storage.entry(path).is_folder:
             return [path]
-        names = list(storage.entries(path))
+        names = recorded_listing(path, lambda: list(storage.entries(path)))
     elif os.path.isdir(path):
         names = os.listdir(path)
     else:

@@ -1,20 +1,24 @@
 """Any map-style Dataset, built once by the user's factory."""
 
+import contextlib
+import hashlib
+import json
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 from pydantic import BeforeValidator
 
-from loader_protocol.hashing import digest, word
+from loader_protocol.hashing import word
+from loader_server.config.identity import identity
 from loader_server.errors import ServerError
+from loader_server.inputs.recorder import watching
 from loader_server.sources.base import Context, SampleSource, Source, SourceSpec
-from loader_server.sources.open_files import reopened_after_fork
-from loader_server.user_code import Generators, blaming_user, load_factory, seed_globals, source_files
+from loader_server.user_code import Generators, blaming_user, load_factory, seed_globals
 
 _BUILD_SEED = 0
 
@@ -29,21 +33,29 @@ def _factory_name(factory: Any) -> Any:
 class PythonSpec(SourceSpec):
     factory: Annotated[str, BeforeValidator(_factory_name)]
     kwargs: Annotated[dict[str, Any], BeforeValidator(lambda keys: {} if keys is None else keys)] = {}
+    persistent: bool = False
+    """Keep the loaders from epoch to epoch, with whatever the Dataset has stored in them."""
+    classes: Literal["own"] | None = None
+    """Says that its classes may be numbered unlike those of another split."""
 
     def open(self, context: Context) -> Source:
-        with reopened_after_fork(), blaming_user(f"building {self.factory}"):
+        named = [value for value in self.kwargs.values() if isinstance(value, str | os.PathLike)]
+        with blaming_user(f"building {self.factory}"), watching(named):
             # A module may draw numbers as it is imported, and torch can be seeded only once it is there.
             import torch.utils.data
 
             seed_globals(_BUILD_SEED)
-            factory, _ = load_factory(self.factory, context.base)
+            factory = load_factory(self.factory, context.base)
             seed_globals(_BUILD_SEED)
             dataset = factory(**self.kwargs)
             if isinstance(dataset, torch.utils.data.IterableDataset) or not _is_map_style(dataset):
                 raise ServerError(self._refusal(dataset))
             source = PythonSource(dataset)
-        source.watched = source_files(self.factory, context.base)
-        source.fingerprint = digest(self.factory, _portable(self.kwargs), source.outline())
+        source.persistent, arguments, outline = self.persistent, _portable(self.kwargs), source.outline()
+        source.fingerprint = identity(self.factory, arguments, outline)
+        with contextlib.suppress(TypeError, ValueError):
+            text = json.dumps((self.factory, arguments, outline), default=str)
+            source.former_fingerprint = hashlib.sha256(text.encode()).hexdigest()[:16]
         return source
 
     def _refusal(self, dataset: object) -> str:
@@ -166,7 +178,7 @@ def _hash(numbers: NDArray[Any]) -> str:
 def _portable(value: Any) -> Any:
     """The arguments without the places that they name, which change when the data is moved."""
     if isinstance(value, Mapping):
-        return sorted((str(key), _portable(item)) for key, item in value.items())
+        return sorted(((str(key), _portable(item)) for key, item in value.items()), key=lambda pair: pair[0])
     if isinstance(value, list):
         return [_portable(item) for item in value]
     value = os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -50,7 +50,7 @@ class SegmentationSpec(ClassesSpec):
     def open(self, context: Context) -> Source:
         storage = Storage(self.storage_options)
         image_names, mask_names = aside(lambda: self._pairs(storage))  # The child's lists end with it.
-        options = [context.datasets[name] for name, spec in context.specs.items() if spec == self]
+        options = [context.datasets[name] for name, spec in context.specs.items() if self.same_as(spec)]
         exif = {option.exif == "apply" for option in options}
         reader = MaskReader(
             LabelMap(self.label_map, self.ignore) if self.label_map else None,
@@ -63,7 +63,6 @@ class SegmentationSpec(ClassesSpec):
         if stated := self.stated(context):
             source.classes = stated.by_label()
             log_origin(stated, context)
-        source.watched = [self.split] if self.split and not is_url(self.split) else []
         meaning = sorted((self.label_map or {}).items())
         source.fingerprint = digest(image_names.digest(), mask_names.digest(), meaning, self.ignore)
         self._compare_maps(aside(source.look_at_masks, is_url(self.masks)), context)
@@ -138,6 +137,13 @@ class SegmentationSource(FileSource):
 
     def stamp(self, index: int) -> bytes:
         return super().stamp(index) + self._masks.stamp(index)
+
+    def refresh(self, indices: Sequence[int], visit: int) -> None:
+        super().refresh(indices, visit)
+        self._masks.refresh(indices, visit)
+
+    def is_being_written(self, index: int) -> bool:
+        return super().is_being_written(index) or self._masks.is_being_written(index)
 
     def make_stamps_last(self) -> None:
         super().make_stamps_last()

@@ -16,6 +16,7 @@ import xxhash
 
 from loader_protocol.hashing import digest
 from loader_server.errors import ServerError
+from loader_server.inputs.recorder import watch
 from loader_server.logs import log
 from loader_server.shared_memory import shared_zeros
 from loader_server.sources.aside import aside
@@ -125,6 +126,8 @@ class ShardedSpec(LabelledSpec):
                 return self.scan(file, copy)
 
         try:
+            if not is_url(path):
+                watch(path)
             local_version = None if is_url(path) else _version(os.stat(path))
             entry, saved = storage.entry(path), None
             # With no version to go by, the shard counts as new in each run.
@@ -146,7 +149,6 @@ class ShardedSpec(LabelledSpec):
 class ShardSource(ImageSource):
     def __init__(self, catalogue: Catalogue, copy: FlatCopy | None, storage: Storage) -> None:
         self.size = len(catalogue.names)
-        self.watched = [shard.path for shard in catalogue.shards if not is_url(shard.path)]
         self._remote = any(is_url(shard.path) and not shard.copied for shard in catalogue.shards)
         self.min_chunk = IN_FLIGHT if self._remote else 1
         self._catalogue, self._copy, self._storage = catalogue, copy, storage

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
@@ -19,8 +19,8 @@ class _Container(Step):
     transforms: Steps
 
     @property
-    def watched(self) -> Sequence[str]:
-        return [path for step in self.transforms for path in step.watched]
+    def runs_user_code(self) -> bool:
+        return any(step.runs_user_code for step in self.transforms)
 
     def commutes(self, conversion: Conversion) -> bool:
         return all(step.commutes(conversion) for step in self.transforms)

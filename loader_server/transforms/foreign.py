@@ -2,7 +2,7 @@
 
 import inspect
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -13,7 +13,7 @@ from loader_server.transforms.annotations import Annotations
 from loader_server.transforms.exchange import Form, hand_out, take_back
 from loader_server.transforms.scene import Scene
 from loader_server.transforms.step import Draws, Step
-from loader_server.user_code import Generators, blaming_user, load_factory, seed_globals, source_files
+from loader_server.user_code import Generators, blaming_user, load_factory, seed_globals
 
 
 def _sorted(arguments: object) -> object:
@@ -32,7 +32,7 @@ class Foreign(Step):
     deterministic: bool = False
     _transform: Callable[..., Any] = PrivateAttr()
     _generators: Generators = PrivateAttr()
-    _watched: list[str] = PrivateAttr([])
+    _runs_user_code: bool = PrivateAttr(False)
 
     @abstractmethod
     def build(self, base: Path) -> Callable[..., Any]: ...
@@ -57,8 +57,8 @@ class Foreign(Step):
         return 0 if self.deterministic else 1
 
     @property
-    def watched(self) -> Sequence[str]:
-        return self._watched
+    def runs_user_code(self) -> bool:
+        return self._runs_user_code
 
     def __call__(self, scene: Scene, draws: Draws) -> None:
         seed = int(draws[0] * 2**53) if len(draws) else 0
@@ -67,7 +67,7 @@ class Foreign(Step):
         self.apply(scene)
 
     def load(self, name: str, base: Path) -> Callable[..., Any]:
-        found, self._watched = load_factory(name, base)
+        found, self._runs_user_code = load_factory(name, base), True
         seed_globals(0)  # An import may have drawn numbers, and only the first one does.
         return found
 
@@ -99,7 +99,6 @@ class Own(Foreign):
             raise ServerError(
                 f"{self.factory} returned a {type(transform).__name__}, not a transform to call."
             )
-        self._watched = source_files(self.factory, base)
         return transform
 
     def apply(self, scene: Scene) -> None:

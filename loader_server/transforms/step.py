@@ -37,9 +37,8 @@ class Step(Section):
         return 0
 
     @property
-    def watched(self) -> Sequence[str]:
-        """The user's files that the step was built from."""
-        return ()
+    def runs_user_code(self) -> bool:
+        return False
 
     @abstractmethod
     def __call__(self, scene: Scene, draws: Draws) -> None: ...

@@ -1,6 +1,5 @@
 """Views: several augmentations of one decode, for self-supervised training."""
 
-from collections.abc import Sequence
 from typing import Self
 
 from pydantic import Field, model_validator
@@ -31,8 +30,8 @@ class Views(Step):
         return self.each or [self.transforms] * self.count
 
     @property
-    def watched(self) -> Sequence[str]:
-        return [path for branch in self.branches for step in branch for path in step.watched]
+    def runs_user_code(self) -> bool:
+        return any(step.runs_user_code for branch in self.branches for step in branch)
 
     def __call__(self, scene: Scene, draws: Draws) -> None:
         raise ServerError("cannot be split into views inside another transform. Move Views out of it.")

@@ -13,7 +13,7 @@ _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 def digest(*parts: object) -> str:
     """Sixteen hex digits that stand for some JSON-like data."""
-    return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 
 def word(*parts: object) -> np.uint64:

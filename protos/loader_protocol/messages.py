@@ -44,6 +44,11 @@ class DatasetInfo:
     """What can be asked for besides samples, such as "targets" and "paths"."""
     random: bool = False
     """Whether a sample may depend on the seed and the epoch."""
+    files: dict[str, str] = field(default_factory=dict)
+    """A digest of some of the files that the user's code read to build it."""
+    former_fingerprint: str = ""
+    """What checkpoints of release 0.1.0 hold in place of `fingerprint`."""
+    max_bad: float = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +61,7 @@ class Welcome:
     members: list[str] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)
     """A digest of the server's value of each ${VARIABLE} in the dataset's section."""
+    warning: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +77,8 @@ class Request:
     guess: bool = False
     waited: float = 0.0
     """Seconds that the trainer has spent waiting for batches so far."""
+    order: int = 0
+    """A checksum of the epoch's whole order."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +104,8 @@ class Batch:
     runs: list[Run]
     shared: int = 0
     """How many of the samples were made for another request."""
+    bad: bytes = b""
+    """Little-endian int64: bad samples that trainers with this seed have met since the last such news."""
 
 
 RefusalCode = Literal["wait", "hello", "invalid", "dataset", "stale", "full", "sample"]

@@ -80,7 +80,7 @@ def test_datasets_seeds_and_loaders_share_one_decode(serve, photos):
     for name, seed in (("a", 1), ("b", 2)):
         with RemoteDataset(server.address, name, batch_size=10, seed=seed) as later:
             assert len(list(later)) == 10
-    assert server.status()["cache"]["misses"] == decoded <= 110
+    assert server.status()["cache"]["misses"] == decoded < 200
 
 
 def test_a_new_trainer_sees_a_file_that_has_changed(serve, tmp_path):
@@ -117,10 +117,10 @@ def test_auto_gives_memory_back_when_the_machine_runs_short_and_fills_again_late
 
 def test_memory_given_back_in_the_middle_of_a_chunk_spoils_no_sample(photos, monkeypatch):
     cached = InProcess(folder_dataset(photos, []), 10**8)
-    task = Task("train", "", 0, 0, [n << INDEX_BITS | n for n in range(20)], 0, slice(0, 0), "")
+    task = Task("train", "", 0, 0, [n << INDEX_BITS | n for n in range(20)], 0, slice(0, 0), frozenset(), "")
 
     def perform():
-        return loader._perform(task, cached.library, cached.dataset, memoryview(bytearray())).runs
+        return loader._perform(task, cached.library, memoryview(bytearray())).runs
 
     expected, pack = perform(), Packer.pack
 

@@ -22,6 +22,7 @@ from loader_client.deliver.lookalikes import branch
 from loader_protocol.codec import ProtocolError
 from loader_protocol.samples import Layout
 from loader_server.errors import ServerError
+from loader_server.pipeline.flatten import flatten
 from tests.client.batches import contents, deliver
 
 Pair = namedtuple("Pair", "left right")
@@ -176,7 +177,6 @@ def cycle():
         (lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]), "unbind"),
         (lambda: torch.ones(2).to(torch.float8_e5m2), "float8_e5m2"),
         (lambda: torch.ones(2, device="meta"), "on meta"),
-        (lambda: Depth(torch.ones(1, 2, 2)), "holds a Depth, a subclass of Tensor"),
         (lambda: np.ma.masked_equal([1, 2], 1), "mask would be lost"),
         (cycle, "holds itself"),
     ],
@@ -211,3 +211,8 @@ def test_a_trainer_without_torchvision_is_told_only_if_it_needs_it(monkeypatch):
     assert deliver(samples).tolist() == [[[1, 2, 3, 4]]]
     with pytest.raises(LoaderError, match="Install the release of torchvision"):
         deliver(samples, collate_fn=list)
+
+
+def test_another_subclass_of_tensor_arrives_plain_with_a_warning():
+    with pytest.warns(UserWarning, match="holds a Depth, which arrives as a plain tensor"):
+        assert flatten(Depth(torch.ones(1, 2, 2))).outline[0] == "tensor"

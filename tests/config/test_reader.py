@@ -10,6 +10,7 @@ from loader_server.config.edits import find_edit
 from loader_server.config.model import CacheConfig, DatasetConfig, Settings
 from loader_server.config.reader import MAX_BYTES, read_config
 from loader_server.errors import ServerError
+from loader_server.inputs.records import Inputs
 from loader_server.pipeline.library import Library
 from loader_server.sources.table import SOURCES
 from tests.kit import ROOT, command_line
@@ -122,9 +123,9 @@ def test_no_slip_gives_a_traceback(read, start, length, typed):
 def test_only_an_edit_of_the_datasets_own_section_counts(read):
     config = read(CLEAN)
     read("# a remark\n" + CLEAN.replace("8GB", "0") + "  other: {source: {}}\n")
-    assert not find_edit(config, "train", {})
+    assert not find_edit(config, "train", Inputs())
     read(CLEAN.replace("photos", "others"))
-    assert "has been edited" in find_edit(config, "train", {})
+    assert "has been edited" in find_edit(config, "train", Inputs())
 
 
 def test_the_docs_name_every_key():

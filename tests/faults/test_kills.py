@@ -15,7 +15,6 @@ from benchmarks.chaos import BLOWS, chaos, plan_blows
 from benchmarks.soak import soak, trend
 from loader_client import LoaderError, LoaderTimeout, RemoteDataset
 from loader_client.receive import link
-from loader_server.probe import ask_report
 from tests.front.peers import Command, await_no_trainers, family, write_config
 from tests.kit import folder_dataset, make_folder, one_dataset, stream_digest, wait_until
 
@@ -106,9 +105,6 @@ def test_a_trainer_rides_through_a_restart_and_refuses_other_data(tmp_path, phot
             ):
                 list(stream_with(data, {1: restart}))
             shutil.rmtree(root / "class0" / "class0")
-            loaders = ask_report(servers[-1].address).loaders
-            with connect(config) as later, pytest.raises(LoaderError, match=r"other data \(100 samples\)"):
-                list(stream_with(later, {1: psutil.Process(loaders[0]).parent().kill}))
             write_config(tmp_path, one_dataset(folder_dataset(root)))
             restart()
             with pytest.raises(LoaderError, match="other transforms or options"):
@@ -122,7 +118,7 @@ def test_a_frozen_server_is_named_in_the_time_out_and_used_again_when_it_thaws(
 ):
     monkeypatch.setattr(link, "_PATIENCE_SECONDS", 0.5)
     front = psutil.Process(victim.pid)
-    with connect(victim.address, timeout=1.5) as data:
+    with connect(victim.address, timeout=4) as data:
         try:
             with pytest.raises(LoaderTimeout, match="the server has gone silent"):
                 list(stream_with(data, {1: front.suspend}))

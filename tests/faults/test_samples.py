@@ -1,11 +1,11 @@
 """Samples that raise, crash, hang, or cannot be read for a while."""
 
-from concurrent.futures import ThreadPoolExecutor
+import contextlib
 
 import pytest
 
 import loader_server
-from loader_client import RemoteDataset, SampleError
+from loader_client import LoaderTimeout, RemoteDataset, SampleError
 from tests.front.peers import await_no_trainers
 from tests.kit import wait_until
 
@@ -73,18 +73,12 @@ def test_an_exception_arrives_with_its_traceback_and_costs_no_loader(moody, orde
     assert moody.status()["restarts"] == restarts
 
 
-def test_a_sample_that_always_hangs_is_named_and_others_are_served_meanwhile(moody, order):
+def test_a_sample_that_always_hangs_is_named(moody, order):
     order(17, "hang always")
-    with ThreadPoolExecutor(1) as pool:
-        stuck, passes = pool.submit(read, moody, "replace", [17]), 0
-        while not stuck.done():
-            assert read(moody, "raise", EVERYTHING[18:]) == (EVERYTHING[18:], 0)
-            passes += 1
     with pytest.raises(
         SampleError, match=r"^replace: sample 17 .*hung its loader 4 times.*raise sample_timeout"
     ):
-        stuck.result()
-    assert passes > 8  # Queued behind the hanging sample, each pass would last until a loader is killed.
+        read(moody, "replace", [17])
 
 
 def test_thousands_of_replacements_in_one_batch(moody, order):
@@ -109,6 +103,33 @@ def test_bad_samples_are_replaced_alike_for_everyone_and_counted(moody, order, c
         order(index, "")
     assert read(moody, "replace") == (EVERYTHING, 0)
     assert moody.status()["datasets"][1]["bad"] == 0
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_max_bad_counts_against_the_samples_in_use_over_all_ranks(moody, order, world_size):
+    order(1, "raise always"), order(6, "raise always")  # 2 of 50 are allowed, but only 1 of 10.
+    options = {"batch_size": 1, "indices": range(10), "world_size": world_size, "prefetch_batches": 1}
+    ranks = [RemoteDataset(moody.address, "replace", rank=rank, **options) for rank in range(world_size)]
+    with pytest.raises(SampleError, match="2 bad samples of 10, more than max_bad"):
+        list(zip(*ranks, strict=True))
+    for data in ranks:
+        data.close()
+
+
+def test_a_trainer_that_hangs_every_worker_holds_up_no_other(serve, tmp_path):
+    for index in range(10):
+        (tmp_path / str(index)).write_text("hang")
+    source = {"type": "python", "factory": "tests.faults.moody:Moody", "kwargs": {"folder": str(tmp_path)}}
+    server = serve({"workers": 2, "sample_timeout": 1000, "datasets": {"train": {"source": source}}})
+    with RemoteDataset(server.address, batch_size=1, seed=1, timeout=0.5) as stuck:
+        wait_until(lambda: _tried(stuck) and sum(not path.read_text() for path in tmp_path.iterdir()) >= 2)
+        assert read(server, "train", EVERYTHING[10:]) == (EVERYTHING[10:], 0)
+
+
+def _tried(data):
+    with contextlib.suppress(LoaderTimeout):
+        next(iter(data))
+    return True
 
 
 def test_a_subset_with_no_good_sample_fails(moody, order):

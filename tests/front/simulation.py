@@ -31,6 +31,9 @@ class Simulation:
         self.seconds = {}
         """Of one sample, by dataset. The default makes chunks of at most five."""
         self.bad = set()
+        self.edits = 0
+        """How often all files have been rewritten. A sample shows the count at which its making began."""
+        self.began, self.rechecking, self.epoch_began = {}, [], {}
         self.clients, self.making, self.unsent = [], [], []
         self.chunks = set()
         """All that have a slab."""
@@ -45,7 +48,9 @@ class Simulation:
     def ask(self, client, positions, epoch=0, seed=0, guess=False, order=lambda position: position):
         keys = [position << INDEX_BITS | order(position) for position in positions]
         request = Request(next(self._ids), seed, epoch, b"", b"", guess=guess)
-        self.asked[request.id] = (client, [(seed, epoch, key) for key in keys])
+        if self.epoch_began.get(client, (None,))[0] != epoch:
+            self.epoch_began[client] = epoch, self.edits
+        self.asked[request.id] = (client, [(seed, epoch, key) for key in keys], self.epoch_began[client][1])
         self.scheduler.request(client, Offer(DatasetInfo(client.dataset, self.size, *"fcrl")), request, keys)
         self.settle()
         return request.id
@@ -68,14 +73,20 @@ class Simulation:
         runs = [Run(len(part), arrays=[memoryview(part.tobytes())]) for part in parts]
         errors = {row: f"bad {index}" for row, index in enumerate(indices) if index in self.bad}
         chunk.slab = self.arena.shrink(chunk.slab, min(size, chunk.slab.stop - chunk.slab.start))
-        group.cost.learn(self.seconds.get(group.dataset, 0.0195), size // len(indices))
+        seconds = self.seconds.get(group.dataset, 0.0195)
+        group.cost.learn(seconds, None if len(errors) == len(indices) else size // len(indices))
         self.made[group.dataset] += len(indices)
-        self.scheduler.finish(chunk, runs, errors, size)
+        self.scheduler.finish(chunk, runs, errors, size, seconds * len(indices))
         self.settle()
 
-    def lose(self, chunk, fault=""):
+    def lose(self, chunk, fault="", seconds=0.0):
         self.making.remove(chunk)
-        self.scheduler.lose(chunk, fault)
+        self.scheduler.lose(chunk, fault, seconds)
+        self.settle()
+
+    def recheck(self):
+        chunk, visit, edits = self.rechecking.pop(0)
+        self.scheduler.rechecked(chunk, visit, self.began[chunk] == edits)
         self.settle()
 
     def send(self, reply):
@@ -88,16 +99,25 @@ class Simulation:
         while True:
             if reply := next((reply for reply in self.unsent if reply.job.client not in frozen), None):
                 self.send(reply)
+            elif self.rechecking:
+                self.recheck()
             elif self.making:
                 self.finish(self.making[0])
             else:
                 return
 
     def settle(self):
-        while chunk := self.scheduler.plan(self.loaders - len(self.making), idle=not self.making):
+        def room(job):
+            return min(1, self.loaders - len(self.making)) if self.making else self.loaders
+
+        while chunk := self.scheduler.plan(room):
+            self.began[chunk] = self.edits
             chunk.slab = self.arena.lend(chunk.size + 1)
             self.chunks.add(chunk)
             self.making.append(chunk)
+        self.rechecking += [
+            (chunk, self.scheduler.visit, self.edits) for chunk in self.scheduler.take_doubted()
+        ]
         replies, self.scheduler.replies = self.scheduler.replies, []
         for reply in replies:
             self._check_answer(reply)
@@ -112,11 +132,12 @@ class Simulation:
 
     def _check_answer(self, reply):
         message = self.answers[reply.message.id] = reply.message
-        client, samples = self.asked.pop(message.id)
+        client, samples, edits = self.asked.pop(message.id)
         assert reply.job.client is client
         bad = {f"bad {key & INDEX_MASK}" for _, _, key in samples if key & INDEX_MASK in self.bad}
         if isinstance(message, Batch):
             assert not bad
+            assert all(self.began[chunk] >= edits for chunk in reply.job.chunks), "a sample is out of date"
             assert sum(run.count for run in message.runs) == len(samples)
             assert b"".join(run.arrays[0] for run in message.runs) == np.array(samples).tobytes()
         elif message.code == "sample":
@@ -127,7 +148,7 @@ class Simulation:
         assert {job.id for job in jobs} == self.asked.keys()
         jobs += [reply.job for reply in self.unsent]
         holds = [(job.client, chunk) for job in jobs for chunk in {span.chunk for span in job.spans}]
-        pins = Counter(chunk for _, chunk in holds)
+        pins = Counter(chunk for _, chunk in holds) + Counter(chunk for chunk, *_ in self.rechecking)
         assert pins.keys() <= self.chunks, "an answer points into a slab that was taken back"
         assert all(chunk.pins == pins[chunk] for chunk in self.chunks)
         kept = self.chunks - pins.keys() - {*self.making}
@@ -138,7 +159,9 @@ class Simulation:
             assert client.held == sum(chunk.size for holder, chunk in holds if holder is client)
             assert client.unsent == sum(reply.job.client is client for reply in self.unsent)
             if client.jobs and not client.unsent:
-                assert self.making, "a client that has read all its answers waits for nothing"
+                assert self.making or self.rechecking, (
+                    "a client that has read all its answers waits for nothing"
+                )
             for epoch, table in client.group.tables.items() if client.group else ():
                 assert all(chunk in self.chunks and chunk.epoch == epoch for chunk in table.values())
 

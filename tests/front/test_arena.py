@@ -6,7 +6,9 @@ from hypothesis import strategies as st
 from loader_server.pool.arena import NO_SLAB, Arena
 
 PAGE, PAGES = 4096, 24
-STEPS = st.tuples(st.sampled_from(["lend", "lend", "shrink", "take back"]), st.integers(0, 6 * PAGE))
+STEPS = st.tuples(
+    st.sampled_from(["lend", "lend", "shrink", "take back", "give back"]), st.integers(0, 6 * PAGE)
+)
 
 
 def pages(ranges):
@@ -28,7 +30,7 @@ def test_no_page_is_lent_twice_lost_or_given_up_while_lent(steps):
             assert number <= slab.stop - slab.start < number + PAGE or (
                 slab == NO_SLAB and number > max(gaps, default=0) * PAGE
             )
-        elif slabs:
+        elif slabs and step != "give back":
             slab = slabs.pop(number % len(slabs))
             if step == "shrink":
                 slabs.append(arena.shrink(slab, min(number, slab.stop - slab.start)))
@@ -37,9 +39,18 @@ def test_no_page_is_lent_twice_lost_or_given_up_while_lent(steps):
         lent = pages((slab.start, slab.stop) for slab in slabs)
         touched |= set(lent)
         assert len(lent) == len(set(lent)) and touched <= set(range(PAGES))
-        spare = sorted(touched - set(lent))
-        assert pages(arena.surplus(0)) == spare
-        assert pages(arena.surplus(2 * PAGE)) == spare[2:]
+        if step == "give back":
+            spare, surplus = sorted(touched - set(lent)), set(pages(arena.take_surplus(number % 3 * PAGE)))
+            touched -= surplus
+            assert not surplus & set(lent) and len(touched - set(lent)) <= min(len(spare), number % 3)
     for slab in slabs:
         arena.take_back(slab)
     assert arena.lend(PAGES * PAGE) == slice(0, PAGES * PAGE)
+
+
+def test_the_smallest_gap_that_fits_is_used():
+    arena = Arena(PAGES * PAGE)
+    slabs = [arena.lend(size * PAGE) for size in (3, 1, 2, 1, 1, 1)]
+    for slab in slabs[::2]:
+        arena.take_back(slab)
+    assert [arena.lend(size * PAGE) for size in (2, 1, 3)] == [slabs[2], slabs[4], slabs[0]]

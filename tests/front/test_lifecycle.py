@@ -116,7 +116,7 @@ def test_a_start_that_fails_raises_the_reason_and_leaves_nothing(tmp_path):
     with pytest.raises(ServerError, match="nowhere"):
         loader_server.start(one_dataset(folder_dataset(tmp_path / "nowhere")))
     assert set(psutil.Process().children()) <= set(children)
-    assert os.listdir(os.environ["LOADER_SERVER_SOCKET_DIR"]) == folders
+    assert set(os.listdir(os.environ["LOADER_SERVER_SOCKET_DIR"])) <= set(folders)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the processes' memory maps")

@@ -9,6 +9,7 @@ from tests.front.simulation import SAMPLE_BYTES, Simulation
 
 ORDERS = [lambda position: position, lambda position: position - position % 3]
 EVENTS = {"ask": 6, "finish": 8, "send": 3, "lose": 1, "cancel": 1, "confirm": 1, "leave": 0.2, "resize": 0.2}
+EVENTS |= {"edit": 0.5, "recheck": 4}
 MOST_KEYS = 12
 
 
@@ -29,7 +30,11 @@ def happen(simulation, draw, clients):
     elif event == "cancel" and simulation.asked:
         simulation.cancel(draw.choice(list(simulation.asked)))
     elif event == "confirm" and client.jobs:
-        draw.choice(list(client.jobs.values())).guess = False
+        simulation.scheduler.confirm(client, draw.choice(list(client.jobs)))
+    elif event == "edit":
+        simulation.edits += 1
+    elif event == "recheck" and simulation.rechecking:
+        simulation.recheck()
     elif event == "leave":
         simulation.leave(client)
         clients[clients.index(client)] = simulation.join(client.allowance)
@@ -123,6 +128,35 @@ def test_loader_time_is_split_evenly_whatever_is_asked_and_whenever():
         simulation.finish(simulation.making[0])
     spent = [(simulation.made[name] - before[name]) * cost for name, cost in simulation.seconds.items()]
     assert max(spent) < 1.15 * min(spent)
+
+
+@pytest.mark.parametrize("outcome", ["failure", "hang"])
+def test_work_that_fails_or_hangs_is_charged(outcome):
+    simulation = Simulation(window=0, loaders=1, size=10**6, checked=False)
+    simulation.seconds, simulation.bad = {"sick": 0.5, "well": 0.01}, set(range(1000))
+    sick, well = simulation.join(dataset="sick"), simulation.join(dataset="well")
+    for index in range(100):
+        simulation.ask(sick, [index])
+    simulation.ask(well, range(1000, 60_000))
+    for _ in range(20):
+        while simulation.making[0].payer is well:
+            simulation.finish(simulation.making[0])
+        if outcome == "hang":
+            simulation.lose(simulation.making[0], "hung", 0.5)
+        else:
+            simulation.finish(simulation.making[0])
+    assert 9 <= simulation.made["well"] * 0.01 <= 11
+
+
+@pytest.mark.parametrize(("edits", "made"), [(0, 20), (1, 40)])
+def test_a_later_trainer_shares_finished_samples_unless_their_files_have_changed(edits, made):
+    simulation = Simulation(window=1 << 30)
+    simulation.ask(simulation.join(), range(20))
+    simulation.run()
+    simulation.edits += edits
+    simulation.ask(simulation.join(), range(20))
+    simulation.close()
+    assert simulation.made["train"] == made
 
 
 def test_guesses_go_last_until_they_are_confirmed():

@@ -16,8 +16,6 @@ from loader_server.config.reader import read_config
 from loader_server.errors import ServerError
 from loader_server.pipeline.library import Library
 from loader_server.sources import classes, coco, segmentation, shards
-from loader_server.sources.classes import check_splits
-from loader_server.sources.table import parse_source
 
 WORDS = ["ant", "bee", "cat", "dog", "eel", "fly"]
 NUMBERS = [str(number) for number in range(12)]
@@ -109,9 +107,7 @@ def make(png, tar_bytes, module, monkeypatch):
 
 def open_all(**sections):
     library = Library(read_config({"datasets": {name: {"source": s} for name, s in sections.items()}}))
-    sources = {name: library.source(name) for name in sections}
-    check_splits({name: parse_source(s, name, Path.cwd()) for name, s in sections.items()}, library.source)
-    return sources
+    return {name: library.dataset(name).source for name in sections}
 
 
 def labels(source):

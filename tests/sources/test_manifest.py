@@ -169,4 +169,4 @@ def test_samples_and_a_missing_file(tmp_path, png):
     assert (
         isinstance(missing, Failure) and missing.replaceable and "gone.png cannot be read" in missing.message
     )
-    assert list(pipeline.dataset.offer.watched) == [os.fspath(tmp_path / "list.csv")]
+    assert list(pipeline.library.inputs("train").files) == [os.fspath(tmp_path / "list.csv")]

@@ -106,7 +106,7 @@ def test_an_open_file_and_a_reused_buffer(batches):
 def test_an_edited_module_turns_new_trainers_away(batches, project):
     original = (project / "my_data.py").read_text()
     try:
-        (project / "my_data.py").write_text(original + "# edited\n")
+        (project / "my_data.py").write_text(original + "EDITED = True\n")
         with pytest.raises(LoaderError, match=r"my_data\.py has changed"):
             batches("masks")
     finally:
@@ -207,7 +207,7 @@ def test_the_fingerprint_follows_arguments_but_not_places(module):
 def test_helper_modules_are_watched(module, tmp_path):
     (tmp_path / "lazy_helper.py").write_text("ROWS = [1]")
     source = module("def build():\n import lazy_helper\n return lazy_helper.ROWS")
-    assert str(tmp_path / "lazy_helper.py") in InProcess({"source": source}).dataset.offer.watched
+    assert str(tmp_path / "lazy_helper.py") in InProcess({"source": source}).library.inputs("train").files
 
 
 @pytest.mark.parametrize(

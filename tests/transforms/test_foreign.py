@@ -169,11 +169,11 @@ def test_misuse_is_explained(entries, message, base):
         delivered(entries, IMAGE, base=base)
 
 
-def test_the_recipe_holds_no_path_and_the_module_is_watched(base, tmp_path):
+def test_the_recipe_holds_no_path_and_the_step_counts_as_user_code(base, tmp_path):
     entry = {"RandomApply": [own("floats")]}
     here, there = steps_of(entry, base=base), steps_of(entry, base=write_module(tmp_path))
     assert digest(describe(here)) == digest(describe(there))
-    assert str(tmp_path / "own_steps.py") in there[0].watched
+    assert there[0].runs_user_code
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ lost its storage would end the run, or change the stream.
 
 import itertools
 import logging
+import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,6 +15,7 @@ import numpy as np
 
 from loader_client.errors import LoaderError, SampleError
 from loader_client.order import Indices
+from loader_client.receive.bad_samples import BadSamples
 from loader_client.receive.fleet import Fleet
 from loader_client.receive.link import Link
 from loader_client.receive.spread import Pace, owners
@@ -66,6 +68,8 @@ class Dispatcher:
         self._unsent: list[_Need] = []
         self._pieces: dict[int, _Piece] = {}
         self._reported: set[str] = set()
+        self._bad = BadSamples()
+        self._checksums: dict[int, tuple[Indices, int]] = {}
 
     def submit(self, ticket: Ticket) -> None:
         self._unsent.append(_Need(ticket, np.arange(len(ticket.positions))))
@@ -96,7 +100,11 @@ class Dispatcher:
             if run.bad:
                 bad[int(slots[0])] = run.bad
             else:
+                if self._bad and not ticket.field_name:
+                    self._bad.mended(ticket.indices[slots])
                 ticket.fill(slots, run)
+        if batch.bad and len(self._fleet.serving()) == 1:  # Among several, one may have lost its storage.
+            self._bad.add(np.frombuffer(batch.bad, "<i8", len(batch.bad) // 8))
         if bad:
             self._ask_again(piece, bad)
             return
@@ -149,6 +157,11 @@ class Dispatcher:
         if self._may_doubt(piece):
             self._unsent.append(_Need(ticket, slots, _Doubt(piece.link.address, bad[slots[0]])))
             return
+        assert piece.welcome and piece.welcome.dataset
+        self._bad.add(ticket.indices[slots])
+        if excess := self._bad.excess(ticket.order, piece.welcome.dataset):
+            self._fail(ticket, SampleError(f"{bad[slots[-1]]} {excess}"))
+            return
         for slot, reason in bad.items():
             if ticket.replaced.get(slot, 0) >= _MAX_REPLACEMENTS:
                 self._fail(ticket, SampleError(f"{reason} No good sample was found to replace it."))
@@ -176,9 +189,16 @@ class Dispatcher:
                 link.send(
                     Request(
                         number, ticket.seed, ticket.epoch, positions, indices,
-                        ticket.field_name, ticket.guess, self.waited,
+                        ticket.field_name, ticket.guess, self.waited, self._checksum(ticket.order),
                     )
                 )  # fmt: skip
+
+    def _checksum(self, order: Indices) -> int:
+        """Remembered for two orders, since prefetching crosses into the next epoch."""
+        if id(order) not in self._checksums:
+            latest = list(self._checksums.items())[-1:]
+            self._checksums = dict([*latest, (id(order), (order, zlib.crc32(order.tobytes())))])
+        return self._checksums[id(order)][1]
 
     def _withdraw(self, number: int) -> None:
         piece = self._pieces.pop(number)

@@ -9,6 +9,7 @@ from loader_client.receive.link import Link
 from loader_client.receive.target import Target
 from loader_protocol.addresses import ENCRYPTED, PLAIN
 from loader_protocol.messages import Hello, Refusal, Welcome
+from loader_protocol.text import printable
 
 log = logging.getLogger("loader_client")
 
@@ -62,6 +63,8 @@ class Fleet:
         if welcome.dataset:
             self._target.check_variables(welcome.variables)
             self._target.check_info(link.address, welcome.dataset)
+            if welcome.warning and not self._first_welcome:
+                log.warning("%s", printable(welcome.warning))
             self._first_welcome = self._first_welcome or now
         link.welcome, link.trouble = welcome, "it lists no members yet"
         lanes = self._lanes[link.address]

@@ -78,7 +78,10 @@ class Receiver:
         self._wait(ticket.done)
         result, ticket.result = ticket.result, None
         if isinstance(result, Exception):
-            raise result.with_traceback(None)
+            try:
+                raise result.with_traceback(None)
+            finally:
+                del result  # Or its traceback would be a cycle, and keep a dropped pass open.
         assert result
         return result()
 

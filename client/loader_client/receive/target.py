@@ -70,6 +70,7 @@ class Target:
             ("data", f"{known.size:,} samples", f"{info.size:,} samples"),
             ("data", known.fingerprint, info.fingerprint),
             ("data", known.content, info.content),
+            *((f"data in {name}", own, info.files.get(name, own)) for name, own in known.files.items()),
             ("transforms or options", known.recipe, info.recipe),
             ("image libraries", known.libraries, info.libraries),
         ):
