@@ -23,7 +23,7 @@ from benchmarks.data import open_data, read_through
 from benchmarks.usage import cpu_seconds
 from benchmarks.workloads import WORKLOADS
 from loader_client import RemoteDataset
-from loader_client.receive import fleet
+from loader_client.receive import servers as fleet
 
 CURVE, PLAIN = "tcp://127.0.0.1:0", "tcp+plain://127.0.0.1:0"
 WAITING = {
@@ -105,8 +105,8 @@ def scale(bench: Bench) -> Iterator[Setup]:
 
 def scale_ray(bench: Bench) -> Iterator[Setup]:
     """The same on the tests' Ray cluster, which needs root, Ray and pytest."""
-    from tests.hosts.network import Network
-    from tests.hosts.ray_cluster import RayCluster
+    from tests.cluster.network import Network
+    from tests.cluster.ray_cluster import RayCluster
     from tests.kit import wait_until
 
     network = bench.enter_context(contextlib.closing(Network()))

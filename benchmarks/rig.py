@@ -20,7 +20,7 @@ from PIL import Image
 from loader_protocol.addresses import LOCAL, local_socket
 from loader_protocol.report import Report
 from loader_server.errors import ServerError
-from loader_server.probe import ask_report
+from loader_server.server.probe import ask_report
 
 T = TypeVar("T")
 

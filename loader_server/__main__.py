@@ -1,3 +1,3 @@
-from loader_server.commands.main import main
+from loader_server.cli.main import main
 
 main(prog_name="loader-server")

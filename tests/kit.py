@@ -17,12 +17,12 @@ from PIL import Image
 
 from loader_client.deliver.collate import samples_of
 from loader_protocol.samples import Run
-from loader_server.cache.memory import Memory
+from loader_server.cache.memory import MemoryCache
 from loader_server.config.reader import read_config
 from loader_server.pipeline.keys import Keys
-from loader_server.pipeline.library import Library
 from loader_server.pipeline.packing import Packer
-from loader_server.pool.orders import Failure
+from loader_server.pipeline.registry import DatasetRegistry
+from loader_server.pipeline.results import Failure
 
 ROOT = Path(__file__).parent.parent
 REAL_DATA = ROOT.parent / "shared" / "data"
@@ -71,18 +71,20 @@ class InProcess:
     def __init__(self, dataset, memory=0, more=None, **settings):
         config = one_dataset(dataset, **settings)
         config["datasets"] |= more or {}
-        self.library = Library(read_config(config), Memory(memory) if memory else None)
-        self.dataset = self.library.dataset("train")
+        self.registry = DatasetRegistry(read_config(config), MemoryCache(memory) if memory else None)
+        self.dataset = self.registry.dataset("train")
         self.source = self.dataset.source
 
     def runs(self, indices=None, **key):
         """What the loader would report: packed runs, and a `Failure` for each bad sample."""
         return self.packed(indices, **key).runs
 
-    def packed(self, indices=None, seed=0, epoch=0, visit=0):
+    def packed(self, indices=None, seed=0, epoch=0, pass_count=0):
         indices = np.arange(self.source.size) if indices is None else np.array(indices)
         packer = Packer(memoryview(bytearray()))
-        packer.pack(self.dataset.makers[""].make(Keys(seed, epoch, np.arange(len(indices)), indices, visit)))
+        packer.pack(
+            self.dataset.makers[""].make(Keys(seed, epoch, np.arange(len(indices)), indices, pass_count))
+        )
         return packer
 
     def samples(self, indices=None, **key):

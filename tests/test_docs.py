@@ -12,7 +12,7 @@ import loader_server
 from loader_client import RemoteDataset
 from loader_server.config.reader import read_config
 from loader_server.sources.table import parse_source
-from loader_server.transforms.table import parse_steps
+from loader_server.transforms.table import parse_transforms
 from tests.kit import ROOT, command_line, make_folder
 
 PAGES = [
@@ -87,7 +87,7 @@ def test_configs_parse(snippet, tmp_path, monkeypatch):
         data = {"datasets": {"train": dataset | data}}
     for section in read_config({"datasets": {"train": dataset}} | data).settings.datasets.values():
         assert parse_source(section.source, "", tmp_path).type == section.source["type"]
-        assert len(parse_steps(section.transforms, "", tmp_path)) >= len(section.transforms)
+        assert len(parse_transforms(section.transforms, "", tmp_path)) >= len(section.transforms)
 
 
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: str(page.relative_to(ROOT)))

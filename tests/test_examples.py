@@ -5,8 +5,8 @@ import sys
 import psutil
 import pytest
 
-from loader_server.demo.shapes import draw_shapes
-from tests.commands.cli import call
+from loader_server.cli.demo.shapes import draw_shapes
+from tests.cli.running import call
 from tests.kit import ROOT, command_line, torchrun
 
 EXAMPLES = ROOT / "examples"

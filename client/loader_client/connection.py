@@ -9,9 +9,9 @@ import numpy as np
 
 from loader_client.deliver.collate import samples_of
 from loader_client.prefetch import Prefetch
+from loader_client.receive.pending import Assemble, PendingBatch
 from loader_client.receive.receiver import Receiver
 from loader_client.receive.target import Target
-from loader_client.receive.ticket import Assemble, Ticket
 from loader_protocol.messages import MAX_BATCH, DatasetInfo
 
 
@@ -59,9 +59,11 @@ class Connection:
                 raise AttributeError(f"The dataset {info.name!r} has no {name}.")
             everything, receiver, values = np.arange(info.size), self.receiver(), []
             for start in range(0, info.size, MAX_BATCH):
-                ticket = Ticket(0, 0, everything, everything[start : start + MAX_BATCH], samples_of, name)
-                receiver.submit(ticket, 0.0)
-                values += receiver.take(ticket)
+                pending = PendingBatch(
+                    0, 0, everything, everything[start : start + MAX_BATCH], samples_of, name
+                )
+                receiver.submit(pending, 0.0)
+                values += receiver.take(pending)
             self._fields[name] = values
         return self._fields[name]
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     epoch: int
     samples: int = 0
     """Handed out so far, over all ranks. With a sampler that shards itself, on each rank."""
@@ -20,12 +20,12 @@ class Place(NamedTuple):
 
 @dataclass
 class Cursor:
-    place: Place = Place(0)  # noqa: RUF009 (a tuple)
+    place: Position = Position(0)  # noqa: RUF009 (a tuple)
     """What a checkpoint records."""
     draw: str = ""
     """The checksum of the sampler's draw that `place` counts in, if a pass has made one."""
-    _next: Place | None = Place(0)  # noqa: RUF009
-    _restored: Place | None = None
+    _next: Position | None = Position(0)  # noqa: RUF009
+    _restored: Position | None = None
     _holder: weakref.ref[Any] | None = None
     chosen: bool = False
     """Whether the user has ever chosen an epoch."""
@@ -48,30 +48,30 @@ class Cursor:
         return self._holder and self._holder()
 
     @property
-    def upcoming(self) -> Place:
-        return self._next or Place((self._restored or self.place).epoch + 1)
+    def upcoming(self) -> Position:
+        return self._next or Position((self._restored or self.place).epoch + 1)
 
     def set_epoch(self, epoch: int) -> None:
         if not (self._restored and self._restored.epoch == epoch):
             self._restored = None
-        self._next = self._choose(self._restored or Place(epoch))
+        self._next = self._choose(self._restored or Position(epoch))
 
-    def restore(self, place: Place) -> None:
+    def restore(self, place: Position) -> None:
         self._restored = self._choose(place)
         self._next = None if place.complete else place
 
-    def begin(self, start: Place) -> None:
+    def begin(self, start: Position) -> None:
         """A pass uses up the choice of its start."""
         if start == self.upcoming:
             self._next = self._restored = None
 
-    def move(self, holder: object, place: Place, draw: str) -> None:
+    def move(self, holder: object, place: Position, draw: str) -> None:
         self._holder, self.place, self.draw = weakref.ref(holder), place, draw
 
     def release(self, holder: object) -> None:
         if self.holder is holder:
             self._holder = None
 
-    def _choose(self, place: Place) -> Place:
+    def _choose(self, place: Position) -> Position:
         self._holder, self.place, self.draw, self.chosen = None, place, "", True
         return place

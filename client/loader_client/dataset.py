@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from loader_client import callers, state
 from loader_client.agreement import Agreement
 from loader_client.connection import Connection
-from loader_client.cursor import Cursor, Place
+from loader_client.cursor import Cursor, Position
 from loader_client.deliver.collate import Collator
 from loader_client.deliver.placement import Placement
 from loader_client.errors import LoaderError
@@ -22,7 +22,7 @@ from loader_client.order import Order, checksum
 from loader_client.prefetch import Counts
 from loader_client.ranks import Ranks
 from loader_client.receive.target import Server, Target
-from loader_client.steps import Split
+from loader_client.steps import Sharding
 from loader_client.views import DatasetView, SamplerView
 from loader_protocol.messages import MAX_BATCH, MAX_INDEX
 
@@ -199,7 +199,7 @@ class RemoteDataset(IterableDataset[Any]):
     def _share(self) -> tuple[int, int] | None:
         return self._ranks.of_sampler(self._order.share)
 
-    def _split(self, length: int) -> Split:
+    def _split(self, length: int) -> Sharding:
         share = self._share()
         rank, world_size = (0, 1) if share else self._ranks.resolve(self._order.random)
         if self.drop_last and length < self.batch_size * world_size:
@@ -208,9 +208,9 @@ class RemoteDataset(IterableDataset[Any]):
                 f"{self.batch_size:,} on {world_size} rank(s)), so drop_last=True would leave nothing. "
                 "Lower batch_size, or set drop_last=False."
             )
-        return Split(self.batch_size, rank, world_size, self.drop_last, self._pad, share)
+        return Sharding(self.batch_size, rank, world_size, self.drop_last, self._pad, share)
 
-    def _basis(self, place: Place, draw: str = "", saved: Mapping[str, Any] | None = None) -> state.Basis:
+    def _basis(self, place: Position, draw: str = "", saved: Mapping[str, Any] | None = None) -> state.Basis:
         info, order = self._connection.info(), self._order
         basis: state.Basis = {"size": info.size, "fingerprint": info.fingerprint}
         if saved and info.former_fingerprint and saved.get("fingerprint") == info.former_fingerprint:

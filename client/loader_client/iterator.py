@@ -14,12 +14,12 @@ from typing import Any
 
 from loader_client.agreement import Agreement, Values
 from loader_client.connection import Connection
-from loader_client.cursor import Cursor, Place
+from loader_client.cursor import Cursor, Position
 from loader_client.errors import LoaderError
 from loader_client.order import Order, checksum
 from loader_client.prefetch import Counts, Prefetch
-from loader_client.receive.ticket import Assemble
-from loader_client.steps import Split
+from loader_client.receive.pending import Assemble
+from loader_client.steps import Sharding
 
 _PEEK_STEPS = 16
 """One rank may look at this many batches alone. A pass that goes further, or to its end, is every rank's."""
@@ -42,7 +42,9 @@ class Shared:
 
 
 class Pass(Iterator[Any]):
-    def __init__(self, shared: Shared, split: Callable[[], Split], collator: Callable[[], Assemble]) -> None:
+    def __init__(
+        self, shared: Shared, split: Callable[[], Sharding], collator: Callable[[], Assemble]
+    ) -> None:
         self._shared = shared
         self._find_split = split
         self._collator = collator
@@ -64,12 +66,12 @@ class Pass(Iterator[Any]):
             self._check_ranks()
         if not batches:
             if not cursor.pending:
-                self._move(Place(self._start.epoch, batches.reached or self._start.samples, True))
+                self._move(Position(self._start.epoch, batches.reached or self._start.samples, True))
             self.close()
             raise StopIteration
         step, batch = batches.take(lambda: self._refill(batches, spent=1))
         if not self._peeking:
-            self._move(Place(self._start.epoch, step.reached, step.last))
+            self._move(Position(self._start.epoch, step.reached, step.last))
             if step.last and self._start.epoch == 0:
                 self._warn_of_replay()
         return batch
@@ -114,14 +116,14 @@ class Pass(Iterator[Any]):
         shared.cursor.begin(self._start)
         self._move(self._start)
 
-    def _move(self, place: Place) -> None:
+    def _move(self, place: Position) -> None:
         self._shared.cursor.move(self, place, self._draw)
 
     def _take_guess(self) -> Prefetch | None:
         connection = self._shared.connection
         if self._peeking or (guess := connection.guess) is None:
             return None
-        if self._start != Place(guess.epoch):
+        if self._start != Position(guess.epoch):
             self._drop_guess()
             return None
         connection.guess = None
@@ -133,7 +135,7 @@ class Pass(Iterator[Any]):
         if guess is not None:
             guess.cancel()
 
-    def _plan(self, start: Place, *, guess: bool) -> Prefetch:
+    def _plan(self, start: Position, *, guess: bool) -> Prefetch:
         shared, order = self._shared, self._shared.order
         indices = order.of_epoch(shared.connection.info().size, start.epoch, scratch=self._peeking)
         if order.sampler is not None:
@@ -148,7 +150,7 @@ class Pass(Iterator[Any]):
         # A sampler is never run ahead of time: the loop may change its weights between epochs.
         if len(batches) < depth and self._shared.order.sampler is None and not self._peeking:
             if connection.guess is None:
-                connection.guess = self._plan(Place(batches.epoch + 1), guess=True)
+                connection.guess = self._plan(Position(batches.epoch + 1), guess=True)
             connection.guess.fill(depth - len(batches), receiver, assemble)
 
     def _refuse_unsure_epoch(self) -> None:

@@ -10,8 +10,8 @@ import numpy as np
 
 from loader_client.errors import LoaderError
 from loader_client.order import Indices
+from loader_client.receive.pending import Assemble, PendingBatch
 from loader_client.receive.receiver import Receiver
-from loader_client.receive.ticket import Assemble, Ticket
 from loader_client.steps import Step
 
 
@@ -41,7 +41,7 @@ class Prefetch:
         self._counts = counts
         self._guess = guess
         self._receiver: Receiver | None = None
-        self._queue: deque[tuple[Step, Ticket]] = deque()
+        self._queue: deque[tuple[Step, PendingBatch]] = deque()
 
     def __len__(self) -> int:
         return len(self._queue)
@@ -57,23 +57,25 @@ class Prefetch:
             if step is None:
                 return
             positions = np.arange(step.positions.start, step.positions.stop)
-            ticket = Ticket(self._seed, self.epoch, self._order, positions, assemble, guess=self._guess)
-            self._queue.append((step, ticket))
-            receiver.submit(ticket, self._counts.waited)
+            pending = PendingBatch(
+                self._seed, self.epoch, self._order, positions, assemble, guess=self._guess
+            )
+            self._queue.append((step, pending))
+            receiver.submit(pending, self._counts.waited)
 
     def take(self, refill: Callable[[], None]) -> tuple[Step, Any]:
         """The next batch. It leaves the queue only once it is returned, or has raised an error of its own."""
         assert self._receiver
-        step, ticket = self._queue[0]
-        if _spent(ticket):  # An interrupt came while it was being handed over.
-            ticket = Ticket(self._seed, self.epoch, self._order, ticket.positions, ticket.assemble)
-            self._queue[0] = step, ticket
-            self._receiver.submit(ticket, self._counts.waited)
+        step, pending = self._queue[0]
+        if _spent(pending):  # An interrupt came while it was being handed over.
+            pending = PendingBatch(self._seed, self.epoch, self._order, pending.positions, pending.assemble)
+            self._queue[0] = step, pending
+            self._receiver.submit(pending, self._counts.waited)
         counts, asked = self._counts, time.monotonic()
         try:
-            batch = self._receiver.take(ticket)
+            batch = self._receiver.take(pending)
         except Exception as error:
-            if _spent(ticket):
+            if _spent(pending):
                 self._advance()
             if isinstance(error, StopIteration):  # The loop would take it for the end of the epoch.
                 raise LoaderError("collate_fn raised StopIteration.") from error
@@ -84,8 +86,8 @@ class Prefetch:
         counts.began = counts.began or asked
         counts.batches += 1
         counts.samples += len(step.positions)
-        counts.shared += ticket.shared
-        counts.replaced += len(ticket.replaced)
+        counts.shared += pending.shared
+        counts.replaced += len(pending.replaced)
         self._advance()
         return step, batch
 
@@ -96,9 +98,9 @@ class Prefetch:
     def confirm(self) -> None:
         """The guess was right."""
         self._guess = False
-        for _, ticket in self._queue:
+        for _, pending in self._queue:
             assert self._receiver
-            self._receiver.confirm(ticket)
+            self._receiver.confirm(pending)
 
     def cancel(self) -> None:
         while self._queue:
@@ -106,5 +108,5 @@ class Prefetch:
             self._receiver.cancel(self._queue.pop()[1])
 
 
-def _spent(ticket: Ticket) -> bool:
-    return ticket.done.is_set() and ticket.result is None
+def _spent(pending: PendingBatch) -> bool:
+    return pending.done.is_set() and pending.result is None

@@ -14,7 +14,7 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Split:
+class Sharding:
     batch_size: int
     rank: int
     world_size: int

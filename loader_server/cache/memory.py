@@ -1,9 +1,9 @@
-"""The memory that all loaders keep decoded pixels in.
+"""The memory that all workers keep decoded pixels in.
 
 - Entries are appended at `top`, and an address is never used twice.
 - When it is full it keeps what it has: under a shuffle, evicting gains nothing.
-- The template gives memory back by raising `floor`. Entries below it no longer exist.
-- Readers take no lock. Whatever could spoil a read first changes `generation`, and a loader that sees it
+- The fork server gives memory back by raising `floor`. Entries below it no longer exist.
+- Readers take no lock. Whatever could spoil a read first changes `generation`, and a worker that sees it
   change while it made a chunk makes that chunk again without the cache.
 """
 
@@ -15,9 +15,9 @@ from typing import Literal
 
 import numpy as np
 
-from loader_server import machine
-from loader_server.logs import log
-from loader_server.shared_memory import SharedFile, shared_zeros
+from loader_server.runtime import machine
+from loader_server.runtime.logs import log
+from loader_server.runtime.shared_memory import SharedFile, shared_zeros
 
 _TOP, _FLOOR, _LIMIT, _EDITS = range(4)
 _ALIGNMENT = 64
@@ -29,7 +29,7 @@ _RESERVE = 0.25
 _LOCK_TRIES = 200
 
 
-class Memory:
+class MemoryCache:
     def __init__(self, setting: int | Literal["auto"]) -> None:
         self._auto = setting == "auto"
         most = int(_SHARE * machine.memory().total) if setting == "auto" else setting
@@ -97,7 +97,7 @@ class Memory:
         yield False
 
     def govern(self) -> None:
-        """Follow the machine's free memory. Only the template calls this, a few times a second."""
+        """Follow the machine's free memory. Only the fork server calls this, a few times a second."""
         if self._auto:
             self.set_limit(min(len(self.view), machine.memory().allowance(self.used, _SHARE, _RESERVE)))
 

@@ -1,6 +1,6 @@
 """The tile store on disk: one file of records and one log that says where each is, both only appended to.
 
-Nothing in either file is trusted. A record's checksum also covers its sample's name and stamp, so a changed
+Nothing in either file is trusted. A record's checksum also covers its sample's name and version, so a changed
 source file, a torn write, a full disk or a damaged store all look the same: a miss, and a fresh record.
 """
 
@@ -16,8 +16,8 @@ import numpy as np
 import xxhash
 
 from loader_server.errors import ServerError
-from loader_server.logs import log
-from loader_server.shared_memory import shared_zeros
+from loader_server.runtime.logs import log
+from loader_server.runtime.shared_memory import shared_zeros
 
 VERSION = 1
 
@@ -48,15 +48,15 @@ class Store:
     def may_hold(self, index: int) -> bool:
         return bool(self._places[index, 1])
 
-    def get(self, index: int, stamp: bytes) -> memoryview | None:
-        record = self._read(index, stamp)
-        if record is None and self._catch_up():  # Another loader or server may have added it.
-            record = self._read(index, stamp)
+    def get(self, index: int, file_version: bytes) -> memoryview | None:
+        record = self._read(index, file_version)
+        if record is None and self._catch_up():  # Another worker or server may have added it.
+            record = self._read(index, file_version)
         return record
 
-    def put(self, index: int, stamp: bytes, record: bytes) -> None:
+    def put(self, index: int, file_version: bytes, record: bytes) -> None:
         """Raises `OSError` if the disk does not take it."""
-        data = _CHECKSUM.pack(self._checksum(index, stamp, record)) + record
+        data = _CHECKSUM.pack(self._checksum(index, file_version, record)) + record
         if not self._lock():
             return
         try:
@@ -92,10 +92,12 @@ class Store:
     def _key(self, index: int) -> int:
         return xxhash.xxh3_64_intdigest(os.fsencode(self._name(index)))
 
-    def _checksum(self, index: int, stamp: bytes, record: bytes | memoryview) -> int:
-        return xxhash.xxh3_64_intdigest(record, xxhash.xxh3_64_intdigest(stamp, self._keys.item(index)))
+    def _checksum(self, index: int, file_version: bytes, record: bytes | memoryview) -> int:
+        return xxhash.xxh3_64_intdigest(
+            record, xxhash.xxh3_64_intdigest(file_version, self._keys.item(index))
+        )
 
-    def _read(self, index: int, stamp: bytes) -> memoryview | None:
+    def _read(self, index: int, file_version: bytes) -> memoryview | None:
         offset, length = self._places[index].tolist()
         if not _CHECKSUM.size <= length <= _MAX_RECORD:
             return None
@@ -104,7 +106,9 @@ class Store:
         except (OSError, OverflowError):
             return None
         record = data[_CHECKSUM.size :]
-        whole = len(data) == length and _CHECKSUM.unpack_from(data)[0] == self._checksum(index, stamp, record)
+        whole = len(data) == length and _CHECKSUM.unpack_from(data)[0] == self._checksum(
+            index, file_version, record
+        )
         return record if whole else None
 
     def _catch_up(self) -> bool:

@@ -15,8 +15,8 @@ from loader_server.decode import libjpeg
 from loader_server.decode.jpeg import Jpeg, StoredJpeg, with_margin
 from loader_server.decode.jpeg_header import END, Header, read_header
 from loader_server.decode.orientation import read_orientation
-from loader_server.decode.photo import Pixels, Window, shrunk
 from loader_server.decode.self_check import check_window_decoder
+from loader_server.sample.reader import Pixels, Region, shrunk
 
 _FACTS = struct.Struct("<HHHHHxxII")
 """Height, width, orientation, a tile's height and width, and the header's `size_at` and `scan_at`."""
@@ -29,18 +29,18 @@ _MAX_WIDTH = 65_500
 _FIRST_RESTART = 0xD0
 
 
-def build(photo: Jpeg) -> bytes | None:
+def build(image_reader: Jpeg) -> bytes | None:
     """The record for a photo, or None if it must be served the ordinary way."""
-    header = photo.header
+    header = image_reader.header
     if not check_window_decoder() or header.components not in (1, 3) or header.width < MIN_WIDTH:
         return None
-    original = photo.decode_with_pillow(1)  # Also shows that nothing in the file is fatal to libjpeg.
+    original = image_reader.decode_with_pillow(1)  # Also shows that nothing in the file is fatal to libjpeg.
     interval = max(_TILE_MCUS * 8 // header.mcu_width, header.width // header.mcu_width // _ACROSS, 1)
     tile_width = interval * header.mcu_width
     across, down = shrunk(header.width, tile_width), shrunk(header.height, header.mcu_height)
     if across * tile_width > _MAX_WIDTH:
         return None
-    rewritten = libjpeg.add_restarts(photo.data, interval, across * tile_width)
+    rewritten = libjpeg.add_restarts(image_reader.data, interval, across * tile_width)
     if rewritten is None:
         return None
     new = read_header(rewritten)
@@ -65,7 +65,7 @@ class Tiled(StoredJpeg):
         self._offsets = np.ndarray((down, across + 1), "<u4", record, _FACTS.size, (4 * across, 4))
         self._file = memoryview(record)[_FACTS.size + 4 * (down * across + 1) :]
 
-    def _read_stored(self, window: Window, shrink: int, channels: int) -> Pixels:
+    def _read_stored(self, window: Region, shrink: int, channels: int) -> Pixels:
         header = self._header
         top, left, height, width = window
         tile_height, tile_width = header.mcu_height // shrink, header.mcu_width // shrink

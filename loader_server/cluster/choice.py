@@ -1,4 +1,4 @@
-"""Which nodes of a Ray cluster get a server, and how many loaders each."""
+"""Which nodes of a Ray cluster get a server, and how many workers each."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from loader_server.errors import ServerError
 
 
-class Place(NamedTuple):
+class NodeInfo(NamedTuple):
     id: str
     name: str
     host: str
-    loaders: int
+    workers: int
 
 
 class Choice(NamedTuple):
@@ -21,19 +21,19 @@ class Choice(NamedTuple):
     def parse(cls, label: str | None, workers: int | str) -> "Choice":
         key, _, value = (part.strip() for part in (label or "").partition("="))
         if label is not None and not (key and value):
-            raise ServerError(f"--ray-label should be KEY=VALUE, such as role=loader, not {label!r}.")
+            raise ServerError(f"--ray-label should be KEY=VALUE, such as role=worker, not {label!r}.")
         return cls((key, value) if label else None, workers if isinstance(workers, int) else None)
 
-    def among(self, nodes: Iterable[Mapping[str, Any]]) -> list[Place]:
+    def among(self, nodes: Iterable[Mapping[str, Any]]) -> list[NodeInfo]:
         """The chosen ones of `ray.nodes()`. Unless a label says so, GPU nodes keep their CPUs for trainers."""
-        places = []
+        node_infos = []
         for node in nodes:
             cpus, host = int(node["Resources"].get("CPU", 0)), node["NodeManagerAddress"]
             wanted = self.label in node["Labels"].items() if self.label else not node["Resources"].get("GPU")
             if node["Alive"] and cpus and wanted:
                 name = f"{node['NodeManagerHostname']} ({host})"
-                places.append(Place(node["NodeID"], name, host, min(cpus, self.workers or cpus)))
-        return places
+                node_infos.append(NodeInfo(node["NodeID"], name, host, min(cpus, self.workers or cpus)))
+        return node_infos
 
     def explain_none(self) -> str:
         if self.label:

@@ -1,4 +1,4 @@
-"""`loader-server --ray`: joins the cluster, and keeps the directory in step with the crew until a signal."""
+"""`loader-server --ray`: joins the cluster, and keeps the directory in step with the actors until a signal."""
 
 import contextlib
 import logging
@@ -11,18 +11,18 @@ from collections.abc import Callable
 from loader_protocol.addresses import ENCRYPTED, PLAIN
 from loader_protocol.hashing import digest
 from loader_protocol.keys import ensure_key, key_path
-from loader_server.cluster.choice import Choice, Place
-from loader_server.cluster.directory import Directory, Roll
+from loader_server.cluster.choice import Choice, NodeInfo
+from loader_server.cluster.directory import Directory, Membership
 from loader_server.cluster.modules import Modules
-from loader_server.cluster.node import Orders
+from loader_server.cluster.node import NodeSpec
 from loader_server.config.model import Config
 from loader_server.errors import ServerError
-from loader_server.logs import log
+from loader_server.runtime.logs import log
 
 try:
     import ray
 
-    from loader_server.cluster.crew import Crew, Post
+    from loader_server.cluster.actors import Actors, ActorState
 except ModuleNotFoundError as missing:
     raise ServerError(f"--ray needs Ray ({missing}). Install loader-server with its extra [ray].") from None
 
@@ -44,25 +44,27 @@ def run_cluster(config: Config, cluster: str, label: str | None, on_ready: Calla
             signal.signal(number, lambda number, frame: caught.append(number))
         host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         address = settings.address or f"{scheme}{f'[{host}]' if ':' in host else host}:{_DEFAULT_PORT}"
-        # This holds the config's lock, so the crew below never clears up after a command that is still alive.
+        # This holds the config's lock, so the actors below never clears up after a command that is still alive.
         directory = stack.enter_context(contextlib.closing(Directory(config, address, key, modules.named)))
         port = int(directory.addresses[-1].rpartition(":")[2]) + 1
 
-        def orders(place: Place) -> Orders:
-            return Orders(config, modules, scheme, place.host, port, place.loaders)
+        def spec(node_info: NodeInfo) -> NodeSpec:
+            return NodeSpec(config, modules, scheme, node_info.host, port, node_info.workers)
 
         owner = digest(socket.gethostname(), directory.addresses[0])
-        crew = stack.enter_context(contextlib.closing(Crew(owner, orders, key)))
+        actors = stack.enter_context(contextlib.closing(Actors(owner, spec, key)))
         ready = False
         news: set[str] = set()
         while not caught:
-            crew.tick(choice.among(ray.nodes()))  # type: ignore[no-untyped-call]
-            posts = list(crew.posts.values())
-            directory.roll = roll = _call_roll(posts) if posts else Roll([], [choice.explain_none()])
-            if not ready and posts and all(post.state and post.state.trouble for post in posts):
-                raise ServerError("\n".join(["No node can serve the config.", *roll.absent]))
-            news = _tell(news, {*map(_describe, posts)} or {*roll.absent})
-            if roll.members and not ready:
+            actors.tick(choice.among(ray.nodes()))  # type: ignore[no-untyped-call]
+            entries = list(actors.entries.values())
+            directory.membership = membership = (
+                _membership(entries) if entries else Membership([], [choice.explain_none()])
+            )
+            if not ready and entries and all(entry.state and entry.state.trouble for entry in entries):
+                raise ServerError("\n".join(["No node can serve the config.", *membership.absent]))
+            news = _tell(news, {*map(_describe, entries)} or {*membership.absent})
+            if membership.members and not ready:
                 ready = True
                 on_ready(f"loader-server ready at {' and '.join(directory.addresses)}, on Ray at {cluster}")
             time.sleep(_TICK_SECONDS)
@@ -82,22 +84,22 @@ def _join(cluster: str) -> None:
         ) from None
 
 
-def _call_roll(posts: list[Post]) -> Roll:
-    roll = Roll([], [])
-    for post in posts:
-        if post.state and post.state.report:
-            roll.members.append(post.state.report.addresses[-1])
+def _membership(entries: list[ActorState]) -> Membership:
+    membership = Membership([], [])
+    for entry in entries:
+        if entry.state and entry.state.report:
+            membership.members.append(entry.state.report.addresses[-1])
         else:
-            roll.absent.append(_describe(post))
-    return roll
+            membership.absent.append(_describe(entry))
+    return membership
 
 
-def _describe(post: Post) -> str:
-    node = f"Node {post.place.name}"
-    if post.state and (report := post.state.report):
+def _describe(entry: ActorState) -> str:
+    node = f"Node {entry.node_info.name}"
+    if entry.state and (report := entry.state.report):
         datasets = ", ".join(f"{dataset.name} ({dataset.size:,} samples)" for dataset in report.datasets)
-        return f"{node} serves at {report.addresses[-1]}: {datasets}; loaders: {post.place.loaders}."
-    return f"{node} cannot serve: {post.trouble}" if post.trouble else f"{node} is starting."
+        return f"{node} serves at {report.addresses[-1]}: {datasets}; workers: {entry.node_info.workers}."
+    return f"{node} cannot serve: {entry.trouble}" if entry.trouble else f"{node} is starting."
 
 
 def _tell(told: set[str], news: set[str]) -> set[str]:

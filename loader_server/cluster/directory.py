@@ -20,13 +20,13 @@ from loader_protocol.report import CacheReport, Report
 from loader_server.cluster.modules import MAX_BYTES
 from loader_server.config.edits import find_edit
 from loader_server.config.model import Config
-from loader_server.front.gate import Gate, Peer
-from loader_server.inputs.records import FileRecord, Inputs
+from loader_server.runtime.inputs.records import FileRecord, Inputs
+from loader_server.server.sockets import Peer, Sockets
 
 _POLL_SECONDS = 0.1
 
 
-class Roll(NamedTuple):
+class Membership(NamedTuple):
     members: list[str]
     absent: list[str]
     """Why each of the other chosen nodes is not a member."""
@@ -36,7 +36,7 @@ class Directory:
     def __init__(
         self, config: Config, address: str, key: Key | None, named: Mapping[str, list[Path]]
     ) -> None:
-        self.roll = Roll([], [])
+        self.membership = Membership([], [])
         """Any thread may replace it."""
         self._config = config
         self._watched = {
@@ -45,8 +45,8 @@ class Directory:
             )
             for name, paths in named.items()
         }
-        self._gate = Gate(local_socket(config.path or config.base), address, key, 1)
-        self.addresses = self._gate.addresses
+        self._sockets = Sockets(local_socket(config.path or config.base), address, key, 1)
+        self.addresses = self._sockets.addresses
         self._peers: set[Peer] = set()
         self._began = time.monotonic()
         self._closed = False
@@ -56,23 +56,23 @@ class Directory:
     def close(self) -> None:
         self._closed = True
         self._thread.join()
-        self._gate.close()
+        self._sockets.close()
 
     def _run(self) -> None:
         next_beat = 0.0
         while not self._closed:
-            zmq.select(self._gate.sockets, [], [], _POLL_SECONDS)
-            for source in self._gate.sockets:
-                for peer, frames in self._gate.receive(source):
+            zmq.select(self._sockets.sockets, [], [], _POLL_SECONDS)
+            for source in self._sockets.sockets:
+                for peer, frames in self._sockets.receive(source):
                     try:
                         answer = self._handle(peer, decode_from_client(frames))
                     except ProtocolError as error:
                         answer = Refusal("invalid", str(error))
                     if answer:
-                        self._gate.send(peer, answer)
+                        self._sockets.send(peer, answer)
             if time.monotonic() >= next_beat:
-                next_beat, beat = time.monotonic() + BEAT_SECONDS, Beat(self.roll.members)
-                self._peers = {peer for peer in self._peers if self._gate.send(peer, beat) is not None}
+                next_beat, beat = time.monotonic() + BEAT_SECONDS, Beat(self.membership.members)
+                self._peers = {peer for peer in self._peers if self._sockets.send(peer, beat) is not None}
 
     def _handle(self, peer: Peer, message: Message) -> Message | None:
         match message:
@@ -86,7 +86,7 @@ class Directory:
         return Refusal("invalid", f"This address only lists members, and takes no {type(message).__name__}.")
 
     def _greet(self, peer: Peer, hello: Hello) -> Message:
-        members, absent = self.roll
+        members, absent = self.membership
         if not members:
             return Refusal("wait", " ".join(["no node serves yet.", *absent]).removesuffix("."))
         for name in [] if hello.returning else [hello.dataset] if hello.dataset else self._watched:
@@ -96,7 +96,7 @@ class Directory:
         return Welcome(None, members=members)
 
     def _report(self) -> Report:
-        members, absent = self.roll
+        members, absent = self.membership
         return Report(
             host=socket.gethostname(), uptime=time.monotonic() - self._began, ready=bool(members),
             addresses=self.addresses, members=members, absent=absent,

@@ -22,9 +22,9 @@ from loader_protocol.report import Report
 from loader_server.cluster.modules import Modules
 from loader_server.config.model import Config
 from loader_server.errors import ServerError
-from loader_server.launch import Server
-from loader_server.probe import ask_report
-from loader_server.user_code import MODULES_VARIABLE
+from loader_server.runtime.user_code import MODULES_VARIABLE
+from loader_server.server.launch import Server
+from loader_server.server.probe import ask_report
 
 _WATCH_SECONDS = 0.5
 _RETRY_SECONDS = 10.0
@@ -32,19 +32,19 @@ _SILENT_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
-class Orders:
+class NodeSpec:
     config: Config
     modules: Modules
     scheme: str
     host: str
     port: int
     """The node takes a free one if this is in use."""
-    loaders: int
+    workers: int
 
 
 @dataclass(frozen=True)
 class State:
-    briefed: bool = False
+    configured: bool = False
     report: Report | None = None
     """What the server said when it was ready, for as long as it runs."""
     trouble: str = ""
@@ -55,7 +55,7 @@ class Node:
     def __init__(self, name: str, lease: float, leave: Callable[[], None]) -> None:
         """It outlives the command, but calls `leave` after `lease` seconds with neither a poll nor a trainer."""
         self._state = State()
-        self._orders: tuple[Orders, Key | None] | None = None
+        self._spec: tuple[NodeSpec, Key | None] | None = None
         self._server: Server | None = None
         self._needed = time.monotonic()
         self._stopped = threading.Event()
@@ -67,14 +67,14 @@ class Node:
         os.environ[SOCKET_DIR_VARIABLE] = str(self._folder)
         threading.Thread(target=self._run, args=(lease, leave), daemon=True).start()
 
-    def brief(self, orders: Orders, key: Key | None) -> State:
+    def configure(self, spec: NodeSpec, key: Key | None) -> State:
         """Ray stores a constructor's arguments and spills large ones to disk, so the key comes by itself."""
-        self._orders = dataclasses.replace(orders, port=_usable_port(orders.host, orders.port)), key
+        self._spec = dataclasses.replace(spec, port=_usable_port(spec.host, spec.port)), key
         return self.poll()
 
     def poll(self) -> State:
         self._needed = time.monotonic()
-        return dataclasses.replace(self._state, briefed=self._orders is not None)
+        return dataclasses.replace(self._state, configured=self._spec is not None)
 
     def stop(self) -> None:
         """A server that is still starting ends with this process."""
@@ -88,9 +88,9 @@ class Node:
         while not self._stopped.wait(_WATCH_SECONDS):
             if self._server:
                 self._watch(self._server)
-            elif self._orders and time.monotonic() > retry:
+            elif self._spec and time.monotonic() > retry:
                 try:
-                    self._start(*self._orders)
+                    self._start(*self._spec)
                 except Exception as error:  # Whatever it is, the command must hear of it.
                     self._state = State(trouble=str(error) if isinstance(error, ServerError) else repr(error))
                     retry = time.monotonic() + _RETRY_SECONDS
@@ -98,19 +98,19 @@ class Node:
                 self.stop()
                 leave()
 
-    def _start(self, orders: Orders, key: Key | None) -> None:
+    def _start(self, spec: NodeSpec, key: Key | None) -> None:
         key_file = self._folder / "key"
-        host = f"[{orders.host}]" if ":" in orders.host else orders.host
+        host = f"[{spec.host}]" if ":" in spec.host else spec.host
         own = {
-            "address": f"{orders.scheme}{host}:{orders.port}",
-            "workers": orders.loaders,
+            "address": f"{spec.scheme}{host}:{spec.port}",
+            "workers": spec.workers,
             "key_file": str(key_file),
         }
         # Without a path the server does not look for edits, which only the command's host can judge.
         config = dataclasses.replace(
-            orders.config, settings=orders.config.settings.model_copy(update=own), path=None
+            spec.config, settings=spec.config.settings.model_copy(update=own), path=None
         )
-        os.environ[MODULES_VARIABLE] = str(orders.modules.unpack(self._folder / "modules", config.base))
+        os.environ[MODULES_VARIABLE] = str(spec.modules.unpack(self._folder / "modules", config.base))
         try:
             if key:
                 key_file.touch(0o600)

@@ -7,7 +7,7 @@ from loader_server.config.identity import identity
 from loader_server.config.model import Config
 from loader_server.config.reader import read_config
 from loader_server.errors import ServerError
-from loader_server.inputs.records import Inputs, Version, file_version
+from loader_server.runtime.inputs.records import Inputs, Version, file_version
 
 
 def find_edit(config: Config, name: str, inputs: Inputs) -> str:

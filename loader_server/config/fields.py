@@ -72,10 +72,10 @@ def expecting(expected: str) -> WrapValidator:
     return WrapValidator(check)
 
 
-def parse(kind: type[S], data: object, where: str, base: Path) -> S:
+def parse(kind: type[S], data: object, where: str, base: Path, **context: object) -> S:
     """Check `data`, which stands at `where` in the config, and raise one message for what is wrong."""
     try:
-        return kind.model_validate(data, context={"base": base})
+        return kind.model_validate(data, context={"base": base, **context})
     except ValidationError as error:
         # A misspelt key also shows up as a missing one, which is the less helpful half.
         first = min(error.errors(), key=lambda details: details["type"] != "extra_forbidden")

@@ -45,13 +45,13 @@ class DatasetConfig(Section):
 
 
 class Settings(Section):
-    workers: Workers = Field("auto", description="The number of loader processes.")
+    workers: Workers = Field("auto", description="The number of worker processes.")
     address: Address | None = Field(None, description="Where other hosts reach the server.")
     key_file: Location | None = Field(None, description="The secret that a tcp:// address asks for.")
     cache: Annotated[CacheConfig, BeforeValidator(lambda keys: {} if keys is None else keys)] = CacheConfig()
     max_clients: int = Field(128, ge=1, description="How many trainers may be connected at once.")
     client_allowance: ByteSize = Field(ByteSize(256 << 20), description="Unsent bytes held for one trainer.")
-    sample_timeout: float = Field(60, gt=0, description="Seconds until a silent loader is replaced.")
+    sample_timeout: float = Field(60, gt=0, description="Seconds until a silent worker is replaced.")
     datasets: dict[str, DatasetConfig] = Field(min_length=1)
 
 

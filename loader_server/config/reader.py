@@ -15,7 +15,7 @@ from loader_protocol.hashing import digest
 from loader_server.config.fields import parse
 from loader_server.config.model import Config, Settings
 from loader_server.errors import ServerError
-from loader_server.inputs.records import file_version
+from loader_server.runtime.inputs.records import file_version
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 

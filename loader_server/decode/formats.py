@@ -4,16 +4,16 @@ from PIL import ExifTags
 
 from loader_server.decode.jpeg import Jpeg
 from loader_server.decode.jpeg_header import START, read_header
-from loader_server.decode.orientation import TURNS, read_orientation, upright
-from loader_server.decode.photo import Decoded, Photo
+from loader_server.decode.orientation import read_orientation, upright
 from loader_server.decode.whole import decoding, open_image, to_rgb
 from loader_server.errors import BadSample
+from loader_server.sample.reader import TURNS, Decoded, ImageReader
 
 _UNDO = {6: 8, 8: 6}
 """Every other orientation undoes itself."""
 
 
-def open_photo(data: bytes, apply_exif: bool, max_pixels: int) -> Photo:
+def open_reader(data: bytes, apply_exif: bool, max_pixels: int) -> ImageReader:
     if data.startswith(START):
         header = read_header(data)
         check_size(header.height, header.width, max_pixels)

@@ -8,11 +8,11 @@ from PIL import Image
 
 from loader_server.decode import libjpeg
 from loader_server.decode.jpeg_header import END, Header
-from loader_server.decode.orientation import TURNS, stored_window, upright
-from loader_server.decode.photo import Photo, Pixels, Window, cut, shrunk
+from loader_server.decode.orientation import stored_window, upright
 from loader_server.decode.self_check import check_window_decoder
 from loader_server.decode.whole import decoding, open_image, to_rgb
-from loader_server.shared_memory import shared_zeros
+from loader_server.runtime.shared_memory import shared_zeros
+from loader_server.sample.reader import TURNS, ImageReader, Pixels, Region, cut, shrunk
 
 SCALED_ABOVE_PIXELS = 4_000_000
 """Scaled decoding changes pixels a little, so it is kept to photos where it saves much."""
@@ -43,7 +43,7 @@ def with_margin(start: int, length: int, limit: int) -> tuple[int, int]:
     )
 
 
-class StoredJpeg(Photo):
+class StoredJpeg(ImageReader):
     """Turns windows of the upright image into windows of the stored one."""
 
     def __init__(self, height: int, width: int, orientation: int) -> None:
@@ -51,17 +51,17 @@ class StoredJpeg(Photo):
         self.orientation = orientation
         self.scalable = height * width > SCALED_ABOVE_PIXELS
 
-    def read(self, window: Window, shrink: int = 1, channels: int = 3) -> Pixels:
+    def read(self, window: Region, shrink: int = 1, channels: int = 3) -> Pixels:
         if self.orientation != 1:
             size = shrunk(self.height, shrink), shrunk(self.width, shrink)
             window = stored_window(window, *size, self.orientation)
         return upright(self._read_stored(window, shrink, channels), self.orientation)
 
-    def read_padded(self, window: Window, shrink: int) -> Pixels:
+    def read_padded(self, window: Region, shrink: int) -> Pixels:
         return self.read(window, shrink, 4)
 
     @abstractmethod
-    def _read_stored(self, window: Window, shrink: int, channels: int) -> Pixels: ...
+    def _read_stored(self, window: Region, shrink: int, channels: int) -> Pixels: ...
 
 
 class Jpeg(StoredJpeg):
@@ -70,7 +70,7 @@ class Jpeg(StoredJpeg):
         self.data = data
         self.header = header
 
-    def _read_stored(self, window: Window, shrink: int, channels: int) -> Pixels:
+    def _read_stored(self, window: Region, shrink: int, channels: int) -> Pixels:
         header = self.header
         if not (header.single_scan and check_window_decoder()):
             return cut(self.decode_with_pillow(shrink), window)

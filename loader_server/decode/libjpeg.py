@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from PIL import _imaging, features
 
-from loader_server.decode.photo import Pixels, Window
+from loader_server.sample.reader import Pixels, Region
 
 _ABIS = {"6.2": (62, 632, 520, 280), "8.0": (80, 656, 584, 316)}
 """The version, the sizes of the two main structs, and the offset of the compressor's `restart_interval`."""
@@ -115,7 +115,7 @@ def _reading(data: bytes) -> Iterator[tuple[_Codec, Any]]:
         _lib.jpeg_destroy_decompress(handle)
 
 
-def decode(data: bytes, window: Window, shrink: int, channels: int) -> Pixels:
+def decode(data: bytes, window: Region, shrink: int, channels: int) -> Pixels:
     """A window of a single-scan JPEG as RGB. Rows above it are only parsed, and rows below it not read.
 
     Chroma is smoothed as if the window's sides were the image's, so ask for a margin.

@@ -1,32 +1,12 @@
 """EXIF orientation: how stored pixels must be turned to stand upright."""
 
 import warnings
-from typing import NamedTuple, cast
+from typing import cast
 
 import cv2
 from PIL import ExifTags, Image
 
-from loader_server.decode.photo import Pixels, Window
-
-
-class Turn(NamedTuple):
-    """Applied in this order."""
-
-    transpose: bool
-    flip_rows: bool
-    flip_columns: bool
-
-
-TURNS = {
-    1: Turn(False, False, False),
-    2: Turn(False, False, True),
-    3: Turn(False, True, True),
-    4: Turn(False, True, False),
-    5: Turn(True, False, False),
-    6: Turn(True, False, True),
-    7: Turn(True, True, True),
-    8: Turn(True, True, False),
-}
+from loader_server.sample.reader import TURNS, Pixels, Region
 
 
 def read_orientation(exif: bytes | None) -> int:
@@ -43,7 +23,7 @@ def read_orientation(exif: bytes | None) -> int:
         return 1
 
 
-def stored_window(window: Window, height: int, width: int, orientation: int) -> Window:
+def stored_window(window: Region, height: int, width: int, orientation: int) -> Region:
     """Where a window of the upright image, which is `height` by `width`, lies in the stored one."""
     top, left, rows, columns = window
     turn = TURNS[orientation]

@@ -16,8 +16,8 @@ from PIL import Image
 
 from loader_server.decode import libjpeg
 from loader_server.decode.jpeg_header import END
-from loader_server.decode.photo import Pixels
-from loader_server.logs import log
+from loader_server.runtime.logs import log
+from loader_server.sample.reader import Pixels
 
 _SECONDS = 20
 _HEIGHT, _WIDTH = 48, 64

@@ -1,1 +1,1 @@
-"""What a loader does with a chunk of keys: source, decode, transform, pack."""
+"""What a worker does with a chunk of keys: source, decode, transform, pack."""

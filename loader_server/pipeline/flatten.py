@@ -19,7 +19,7 @@ from PIL import Image
 from loader_protocol.codec import pack_layout
 from loader_protocol.samples import DEFAULT_FACTORIES, TV_TENSORS, Dtype, Finish, Layout, Plain
 from loader_server.errors import ServerError
-from loader_server.pipeline.leaves import AsTensor, Each, Finished
+from loader_server.sample.outputs import AsTensor, Each, Planes
 
 _DTYPES: dict[np.dtype[Any], Dtype] = {np.dtype(n): n for n in typing.get_args(Dtype) if n != "bfloat16"}
 _NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
@@ -27,34 +27,34 @@ _PATHS = {PosixPath: "Path", PurePosixPath: "PurePosixPath", PureWindowsPath: "P
 _LEAVES = (np.generic, np.ndarray, str, AsTensor)
 _MAX_DEPTH = 64
 
-Outline = tuple[Any, ...]
+TreeSpec = tuple[Any, ...]
 """The arguments of a `Layout`, as nested tuples, which are much quicker to make and compare."""
 
 
 class Flat(NamedTuple):
-    outline: Outline
-    arrays: list[NDArray[Any] | Finished]
+    tree_spec: TreeSpec
+    arrays: list[NDArray[Any] | Planes]
     values: list[Plain]
 
 
 def flatten(sample: object) -> Flat:
-    arrays: list[NDArray[Any] | Finished] = []
+    arrays: list[NDArray[Any] | Planes] = []
     values: list[Plain] = []
     return Flat(_walk(sample, arrays, values), arrays, values)
 
 
 @functools.lru_cache(maxsize=256)
-def packed_layout(outline: Outline) -> bytes:
-    return pack_layout(_layout(outline))
+def packed_layout(tree_spec: TreeSpec) -> bytes:
+    return pack_layout(_layout(tree_spec))
 
 
-def _layout(outline: Outline) -> Layout:
-    kind, children, *rest = outline
+def _layout(tree_spec: TreeSpec) -> Layout:
+    kind, children, *rest = tree_spec
     return Layout(kind, tuple(map(_layout, children)), *rest)
 
 
-def _walk(value: Any, arrays: list[NDArray[Any] | Finished], values: list[Plain], depth: int = 0) -> Outline:
-    if type(value) is Finished:
+def _walk(value: Any, arrays: list[NDArray[Any] | Planes], values: list[Plain], depth: int = 0) -> TreeSpec:
+    if type(value) is Planes:
         arrays.append(value)
         height, width, channels = value.pixels.shape
         erased = () if value.erased is None else (_walk(value.erased, arrays, values),)
@@ -143,7 +143,7 @@ def _enum_value(member: enum.Enum) -> object:
     return member.value
 
 
-def _number(value: Any, dtype: type, arrays: list[NDArray[Any] | Finished]) -> Outline:
+def _number(value: Any, dtype: type, arrays: list[NDArray[Any] | Planes]) -> TreeSpec:
     try:
         return _array("number", np.array(value, dtype), arrays)
     except OverflowError:
@@ -153,7 +153,7 @@ def _number(value: Any, dtype: type, arrays: list[NDArray[Any] | Finished]) -> O
         ) from None
 
 
-def _tensor(torch: Any, tensor: Any, arrays: list[NDArray[Any] | Finished], values: list[Plain]) -> Outline:
+def _tensor(torch: Any, tensor: Any, arrays: list[NDArray[Any] | Planes], values: list[Plain]) -> TreeSpec:
     kind = type(tensor)
     if kind is not torch.Tensor and kind is not torch.nn.Parameter and not tensor.is_nested:
         name = kind.__name__
@@ -200,7 +200,7 @@ def _keys(mapping: Mapping[Any, Any]) -> tuple[Plain, ...]:
     return keys
 
 
-def _array(kind: str, array: NDArray[Any], arrays: list[NDArray[Any] | Finished]) -> Outline:
+def _array(kind: str, array: NDArray[Any], arrays: list[NDArray[Any] | Planes]) -> TreeSpec:
     dtype = _DTYPES.get(array.dtype) or _DTYPES.get(array.dtype.newbyteorder("="))
     if dtype is None:
         raise ServerError(f"holds an array of {array.dtype}, which has no tensor type. Make it a list.")
@@ -208,10 +208,10 @@ def _array(kind: str, array: NDArray[Any], arrays: list[NDArray[Any] | Finished]
     return (kind, (), (), "", dtype, array.shape)
 
 
-def _pillow(image: Image.Image, arrays: list[NDArray[Any] | Finished], values: list[Plain]) -> Outline:
+def _pillow(image: Image.Image, arrays: list[NDArray[Any] | Planes], values: list[Plain]) -> TreeSpec:
     pixels = np.atleast_3d(np.asarray(image))
     if pixels.dtype == np.uint8:
-        return _walk(Finished(pixels), arrays, values)
+        return _walk(Planes(pixels), arrays, values)
     if pixels.dtype == np.bool_:  # Pillow stores True as 255, which torch would misread.
         pixels = pixels.view(np.uint8) != 0
     return _array("tensor", pixels.transpose(2, 0, 1), arrays)

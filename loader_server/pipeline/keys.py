@@ -14,7 +14,7 @@ class Keys:
     epoch: int
     positions: NDArray[np.int64]
     indices: NDArray[np.int64]
-    visit: int = 0
+    pass_count: int = 0
     """It rises whenever a trainer connects or starts an epoch. Files are then looked at again."""
     known_bad: frozenset[int] = frozenset()
 

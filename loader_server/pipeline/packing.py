@@ -1,4 +1,4 @@
-"""Writes a chunk's samples, column by column, straight into the memory that the front sends from."""
+"""Writes a chunk's samples, column by column, straight into the memory that the server sends from."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -9,12 +9,12 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from loader_server.decode.photo import Pixels
-from loader_server.pipeline.flatten import Flat, Outline, flatten, packed_layout
-from loader_server.pipeline.leaves import Finished, Stacked
-from loader_server.pool.orders import Failure, PackedRun
+from loader_server.pipeline.flatten import Flat, TreeSpec, flatten, packed_layout
+from loader_server.pipeline.results import Failure, PackedRun
+from loader_server.sample.outputs import Planes, Stacked
+from loader_server.sample.reader import Pixels
 
-Array = NDArray[Any] | Finished
+Array = NDArray[Any] | Planes
 
 _ALIGNMENT = 64
 """A slab is a whole number of these."""
@@ -33,15 +33,15 @@ class Packer:
         if isinstance(samples, Stacked):
             self._pack_stacked(samples)
             return
-        for outline, group in groupby(samples, lambda s: s.outline if isinstance(s, Flat) else None):
-            if outline is None:
+        for tree_spec, group in groupby(samples, lambda s: s.tree_spec if isinstance(s, Flat) else None):
+            if tree_spec is None:
                 failures = list(cast(Iterator[Failure], group))
                 self.runs += failures
                 self.size += sum(sys.getsizeof(failure.message) for failure in failures)
             else:
-                self._pack_alike(outline, cast(Iterator[Flat], group))
+                self._pack_alike(tree_spec, cast(Iterator[Flat], group))
 
-    def _pack_alike(self, outline: Outline, samples: Iterator[Flat]) -> None:
+    def _pack_alike(self, tree_spec: TreeSpec, samples: Iterator[Flat]) -> None:
         """The first column, mostly the image, is written as each sample is made, while it is in the cache."""
         others: list[list[Array]] = []
         values = []
@@ -61,25 +61,25 @@ class Packer:
                 column = (np.array(column),)
             arrays.append(self._write_column(column))
         columns = [list(column) for column in zip(*values, strict=True)]
-        layout = packed_layout(outline)
+        layout = packed_layout(tree_spec)
         self.size += len(layout) + sum(sum(map(sys.getsizeof, column)) for column in columns)
         self.runs.append(PackedRun(len(values), layout, arrays if has_arrays else [], columns))
 
     def _pack_stacked(self, stacked: Stacked) -> None:
         images, labels = stacked.images, stacked.labels
-        image = Finished(images[0], stacked.finish)
-        outline = flatten(image if labels is None else (image, labels[0])).outline
-        arrays = [self._write_column([column]) for column in (Finished(images), labels) if column is not None]
-        self.runs.append(PackedRun(len(images), packed_layout(outline), arrays, []))
+        image = Planes(images[0], stacked.finish)
+        tree_spec = flatten(image if labels is None else (image, labels[0])).tree_spec
+        arrays = [self._write_column([column]) for column in (Planes(images), labels) if column is not None]
+        self.runs.append(PackedRun(len(images), packed_layout(tree_spec), arrays, []))
 
     def _write_column(self, arrays: Iterable[Array]) -> slice | bytearray:
         """Write arrays end to end, in the slab if they fit."""
         start = stop = self.used
         overflow = None
         for array in arrays:
-            source = array.pixels if isinstance(array, Finished) else array
+            source = array.pixels if isinstance(array, Planes) else array
             shape = source.shape
-            if isinstance(array, Finished):
+            if isinstance(array, Planes):
                 shape = (*shape[:-3], shape[-1], *shape[-3:-1])
             if overflow is None and stop + source.nbytes > len(self._slab):
                 overflow = bytearray(self._slab[start:stop])
@@ -87,7 +87,7 @@ class Packer:
                 out = np.ndarray(shape, source.dtype, self._slab, stop)
             else:
                 out = np.empty(shape, source.dtype)
-            if isinstance(array, Finished):
+            if isinstance(array, Planes):
                 _split(source, out)
             else:
                 out[...] = source

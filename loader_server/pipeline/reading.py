@@ -10,10 +10,10 @@ from loader_protocol.report import CacheReport
 from loader_server.cache import tiles
 from loader_server.cache.store import Store
 from loader_server.config.model import DatasetConfig
-from loader_server.decode.formats import check_size, open_photo
+from loader_server.decode.formats import check_size, open_reader
 from loader_server.decode.jpeg import Jpeg
-from loader_server.decode.photo import Photo
 from loader_server.errors import BadSample
+from loader_server.sample.reader import ImageReader
 from loader_server.sources.base import ImageSource
 
 
@@ -35,30 +35,30 @@ class Reader:
             [index for index in indices if not store.may_hold(index)] if store else indices
         )
 
-    def open(self, index: int) -> Photo:
+    def open(self, index: int) -> ImageReader:
         if self.store is None:
             return self.from_source(index)
-        stamp = self.source.stamp(index)
-        if record := self.store.get(index, stamp):
-            photo: Photo = tiles.Tiled(record, self.options.exif == "apply")
-            check_size(photo.height, photo.width, self.options.max_pixels)
+        file_version = self.source.file_version(index)
+        if record := self.store.get(index, file_version):
+            image_reader: ImageReader = tiles.Tiled(record, self.options.exif == "apply")
+            check_size(image_reader.height, image_reader.width, self.options.max_pixels)
             self.counts.tile_hits += 1
-            return photo
-        photo = self.from_source(index)
+            return image_reader
+        image_reader = self.from_source(index)
         if record is None and self.store.writable:
             try:
-                self.store.put(index, stamp, tile_record(photo))
+                self.store.put(index, file_version, tile_record(image_reader))
             except OSError as error:
                 self.store.give_up_writing(error)
-        return photo
+        return image_reader
 
-    def from_source(self, index: int) -> Photo:
-        return open_photo(self.source.read(index), self.options.exif == "apply", self.options.max_pixels)
+    def from_source(self, index: int) -> ImageReader:
+        return open_reader(self.source.read(index), self.options.exif == "apply", self.options.max_pixels)
 
 
-def tile_record(photo: Photo) -> bytes:
+def tile_record(image_reader: ImageReader) -> bytes:
     """Empty for a file that the store cannot take."""
     try:
-        return (tiles.build(photo) if isinstance(photo, Jpeg) else None) or b""
+        return (tiles.build(image_reader) if isinstance(image_reader, Jpeg) else None) or b""
     except BadSample:  # Whether the file is served is for the ordinary decoder to say.
         return b""

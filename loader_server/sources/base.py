@@ -1,4 +1,4 @@
-"""What every source offers. A source is opened once, in the template, and its loaders inherit it by fork."""
+"""What every source offers. A source is opened once, in the fork server, and its workers inherit it by fork."""
 
 import functools
 from abc import ABC, abstractmethod
@@ -14,7 +14,7 @@ from loader_protocol.hashing import digest
 from loader_server.config.fields import Section
 from loader_server.config.identity import identity
 from loader_server.config.model import DatasetConfig
-from loader_server.transforms.annotations import Annotations
+from loader_server.sample.field import Field
 
 
 class Source(ABC):
@@ -26,9 +26,9 @@ class Source(ABC):
     former_fingerprint = ""
     """What checkpoints of release 0.1.0 hold, where that differs."""
     persistent = False
-    """Whether a loader that has made samples may go on into the next epoch, for a source that has state."""
+    """Whether a worker that has made samples may go on into the next epoch, for a source that has state."""
     min_chunk = 1
-    """How many samples a loader should be given at once, for a source that reads them concurrently."""
+    """How many samples a worker should be given at once, for a source that reads them concurrently."""
 
     @abstractmethod
     def name(self, index: int) -> str:
@@ -54,21 +54,21 @@ class ImageSource(Source):
         """The image file's bytes. An `OSError` is retried if it may pass."""
 
     @abstractmethod
-    def stamp(self, index: int) -> bytes:
+    def file_version(self, index: int) -> bytes:
         """Cheap to get, and different whenever the sample's files have changed. Caches rely on it."""
 
-    def refresh(self, indices: Sequence[int], visit: int) -> None:
-        """Make `stamp` show every change to these samples from before `visit` was reached.
+    def refresh(self, indices: Sequence[int], pass_count: int) -> None:
+        """Make `version` show every change to these samples from before `pass_count` was reached.
 
-        `visit` rises whenever a trainer connects or starts an epoch.
+        `pass_count` rises whenever a trainer connects or starts an epoch.
         """
 
     def is_being_written(self, index: int) -> bool:
         """Whether one of the sample's files changed a moment ago, and so may be incomplete."""
         return False
 
-    def make_stamps_last(self) -> None:
-        """The stamps will be saved, and so must also show a change between two runs of the server."""
+    def make_versions_last(self) -> None:
+        """The versions will be saved, and so must also show a change between two runs of the server."""
 
     def labelling(self) -> str:
         """Stands for the labels and the classes in a fingerprint."""
@@ -79,11 +79,11 @@ class ImageSource(Source):
     def read_ahead(self, indices: Sequence[int]) -> None:
         """These samples are about to be read, in this order."""
 
-    def annotations(self, index: int, height: int, width: int) -> Annotations | None:
+    def annotations(self, index: int, height: int, width: int) -> Field | None:
         """The masks or boxes that go with an upright image of this size."""
         return None
 
-    def sample(self, index: int, image: object, annotations: Annotations | None) -> object:
+    def sample(self, index: int, image: object, annotations: Field | None) -> object:
         """What the trainer gets, around the finished image."""
         return image if self.labels is None else (image, self.labels[index])
 

@@ -9,14 +9,14 @@ import numpy as np
 
 from loader_protocol.hashing import digest
 from loader_server.errors import ServerError
-from loader_server.inputs.records import is_being_written
-from loader_server.sources.aside import aside
+from loader_server.runtime.inputs.records import is_being_written
+from loader_server.runtime.subprocesses import run_in_subprocess
 from loader_server.sources.base import ImageSource
-from loader_server.sources.fetching import IN_FLIGHT
 from loader_server.sources.names import Names
-from loader_server.sources.storage import Entry, Storage, each, import_driver
-from loader_server.sources.urls import is_url, redact
-from loader_server.sources.versions import RemoteFiles
+from loader_server.sources.storage.fetching import IN_FLIGHT
+from loader_server.sources.storage.remote_files import RemoteFiles
+from loader_server.sources.storage.storage import Entry, Storage, each, import_driver
+from loader_server.sources.storage.urls import is_url, redact
 
 _SPOT_CHECKS = 32
 
@@ -47,9 +47,9 @@ class FileSource(ImageSource):
         if self._remote:
             self._remote.read_ahead(self._urls(indices))
 
-    def refresh(self, indices: Sequence[int], visit: int) -> None:
+    def refresh(self, indices: Sequence[int], pass_count: int) -> None:
         if self._remote:
-            self._remote.refresh(self._urls(indices), visit)
+            self._remote.refresh(self._urls(indices), pass_count)
 
     def _urls(self, indices: Sequence[int]) -> list[int]:
         return [int(index) for index in indices if is_url(self.name(index))]
@@ -60,9 +60,9 @@ class FileSource(ImageSource):
         with open(path, "rb", buffering=0) as file:
             return file.read()
 
-    def stamp(self, index: int) -> bytes:
+    def file_version(self, index: int) -> bytes:
         if is_url(path := self.name(index)):
-            return self._remote_files(path).stamp(index)
+            return self._remote_files(path).file_version(index)
         stat = os.stat(path)
         return struct.pack("qqq", stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
@@ -75,7 +75,7 @@ class FileSource(ImageSource):
         assert self._remote
         return self._remote
 
-    def make_stamps_last(self) -> None:
+    def make_versions_last(self) -> None:
         if self._remote:
             self._remote.lasting = True
 
@@ -87,7 +87,7 @@ class FileSource(ImageSource):
         if self._sizes is None:
             paths = [self.name(i) for i in np.unique(np.linspace(0, self.size - 1, _SPOT_CHECKS, dtype=int))]
             remote = self._remote is not None
-            self._sizes = aside(lambda: self._sizes_of(paths, remote), remote)
+            self._sizes = run_in_subprocess(lambda: self._sizes_of(paths, remote), remote)
         return self._sizes
 
     def _sizes_of(self, paths: list[str], remote: bool) -> list[int]:

@@ -9,17 +9,18 @@ import numpy as np
 from loader_protocol.hashing import digest
 from loader_server.config.fields import Location
 from loader_server.errors import ServerError
-from loader_server.logs import log
-from loader_server.sources.aside import aside
+from loader_server.runtime.logs import log
+from loader_server.runtime.subprocesses import run_in_subprocess
 from loader_server.sources.base import Context, Source
-from loader_server.sources.classes import OWN, LabelledSpec
 from loader_server.sources.files import FileSource
-from loader_server.sources.listing import EXTENSIONS, images_under, scan
+from loader_server.sources.labels.classes import OWN, LabelledSpec
+from loader_server.sources.labels.numbering import Numbering
+from loader_server.sources.labels.splits import are_splits, role
 from loader_server.sources.names import Names
-from loader_server.sources.numbering import Numbering
 from loader_server.sources.progress import Progress
-from loader_server.sources.splits import are_splits, role
-from loader_server.sources.storage import each, is_url
+from loader_server.sources.storage.listing import EXTENSIONS, images_under, scan
+from loader_server.sources.storage.storage import each
+from loader_server.sources.storage.urls import is_url
 
 _STRAY_SHARE = 0.01
 """Up to this share of the images, or one, may lie beside the class folders: a cover picture or a chart."""
@@ -47,7 +48,7 @@ class ImageFolderSpec(LabelledSpec):
         return []
 
     def open(self, context: Context) -> Source:
-        names, counts = aside(self._index, is_url(self.root))
+        names, counts = run_in_subprocess(self._index, is_url(self.root))
         source = FileSource(self.root, names, self.storage())
         if counts:
             numbering = self.numbering(Numbering(list(counts)), context)

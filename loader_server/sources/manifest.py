@@ -12,16 +12,16 @@ import xxhash
 from loader_protocol.hashing import digest
 from loader_server.config.fields import Location, OneOrMore, locate
 from loader_server.errors import ServerError
-from loader_server.sources.aside import aside
+from loader_server.runtime.subprocesses import run_in_subprocess
 from loader_server.sources.base import Context, Source
-from loader_server.sources.classes import LabelledSpec
 from loader_server.sources.files import FileSource
-from loader_server.sources.labels import Labels
-from loader_server.sources.listing import is_image
+from loader_server.sources.labels.classes import LabelledSpec
+from loader_server.sources.labels.column import Labels
 from loader_server.sources.names import Names
 from loader_server.sources.progress import Progress
 from loader_server.sources.rows import RowError, Rows
-from loader_server.sources.storage import is_url
+from loader_server.sources.storage.listing import is_image
+from loader_server.sources.storage.storage import is_url
 
 
 @dataclass
@@ -52,15 +52,15 @@ class ManifestSpec(LabelledSpec):
                 return sorted(self.storage().entries(folder) if is_url(folder) else os.listdir(folder))
             return []
 
-        return aside(names, is_url(folder))
+        return run_in_subprocess(names, is_url(folder))
 
     def classes_at(self, place: str) -> list[str]:
         with contextlib.suppress(ServerError):
-            return aside(lambda: self._read(place).labels.class_names(), is_url(place))
+            return run_in_subprocess(lambda: self._read(place).labels.class_names(), is_url(place))
         return []
 
     def open(self, context: Context) -> Source:
-        index = aside(lambda: self._read(self.path), is_url(self.path))
+        index = run_in_subprocess(lambda: self._read(self.path), is_url(self.path))
         source = FileSource(self._root, index.names, self.storage())
         if index.url:
             source.expect_urls(index.url)

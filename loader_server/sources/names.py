@@ -10,7 +10,7 @@ _MOST_FOLDERS = 1 << 16
 
 
 class Names:
-    """A list of Python strings would be copied into every loader as their reference counts change.
+    """A list of Python strings would be copied into every worker as their reference counts change.
 
     What comes before a name's last slash is kept once, however many names share it.
     """

@@ -2,7 +2,7 @@
 
 import time
 
-from loader_server.logs import log
+from loader_server.runtime.logs import log
 
 _FIRST_SECONDS = 1.0
 _LONGEST_SECONDS = 15.0

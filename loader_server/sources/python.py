@@ -16,9 +16,9 @@ from pydantic import BeforeValidator
 from loader_protocol.hashing import word
 from loader_server.config.identity import identity
 from loader_server.errors import ServerError
-from loader_server.inputs.recorder import watching
+from loader_server.runtime.inputs.recorder import watching
+from loader_server.runtime.user_code import Generators, blaming_user, load_factory, seed_globals
 from loader_server.sources.base import Context, SampleSource, Source, SourceSpec
-from loader_server.user_code import Generators, blaming_user, load_factory, seed_globals
 
 _BUILD_SEED = 0
 
@@ -34,7 +34,7 @@ class PythonSpec(SourceSpec):
     factory: Annotated[str, BeforeValidator(_factory_name)]
     kwargs: Annotated[dict[str, Any], BeforeValidator(lambda keys: {} if keys is None else keys)] = {}
     persistent: bool = False
-    """Keep the loaders from epoch to epoch, with whatever the Dataset has stored in them."""
+    """Keep the workers from epoch to epoch, with whatever the Dataset has stored in them."""
     classes: Literal["own"] | None = None
     """Says that its classes may be numbered unlike those of another split."""
 
@@ -85,7 +85,7 @@ class PythonSource(SampleSource):
     def get(self, index: int, seed: int, epoch: int) -> object:
         if epoch != self._epoch and self._set_epochs:
             self._epoch = None
-            self._seed(int(word("set_epoch", epoch)))  # What it draws must be the same in every loader.
+            self._seed(int(word("set_epoch", epoch)))  # What it draws must be the same in every worker.
             for set_epoch in self._set_epochs:
                 set_epoch(epoch)
             self._generators, self._epoch = Generators(self._dataset), epoch

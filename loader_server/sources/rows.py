@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TextIO
 
 from loader_protocol.text import suggest
-from loader_server.sources.listing import is_image
+from loader_server.sources.storage.listing import is_image
 
 PATH_COLUMNS = ("path", "filepath", "imagepath", "filename", "file", "imagename", "image", "img", "url")
 LABEL_COLUMNS = ("label", "labels", "class", "classname", "target", "category")

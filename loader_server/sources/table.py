@@ -7,13 +7,13 @@ from loader_protocol.text import suggest
 from loader_server.config.fields import parse
 from loader_server.errors import ServerError
 from loader_server.sources.base import SourceSpec
-from loader_server.sources.coco import CocoSpec
+from loader_server.sources.coco.source import CocoSpec
 from loader_server.sources.image_folder import ImageFolderSpec
 from loader_server.sources.manifest import ManifestSpec
-from loader_server.sources.parquet import ParquetSpec
 from loader_server.sources.python import PythonSpec
-from loader_server.sources.segmentation import SegmentationSpec
-from loader_server.sources.tar import TarSpec
+from loader_server.sources.segmentation.source import SegmentationSpec
+from loader_server.sources.shards.parquet import ParquetSpec
+from loader_server.sources.shards.tar import TarSpec
 
 SOURCES: dict[str, type[SourceSpec]] = {
     "image_folder": ImageFolderSpec,

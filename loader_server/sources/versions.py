@@ -1,199 +1,36 @@
-"""Reads remote files, and keeps track of their versions in tables that all workers share.
-
-A version is learnt from the read itself where the store reports it, so a file that nobody has read costs no
-other request. After that it is looked up at most once a visit. A file without one goes by a hash of its bytes.
-"""
-
-import contextlib
-import os
-import time
-from array import array
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+"""The version of each sample's files as a number, looked up at most once a visit by all workers together."""
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
-from loader_server.shared_memory import shared_zeros
-from loader_server.sources.drivers import reports_version
-from loader_server.sources.fetching import IN_FLIGHT, Fetcher
-from loader_server.sources.storage import Entry, Storage, each
-from loader_server.sources.urls import is_url, is_web
+from loader_server.runtime.shared_memory import shared_zeros
+from loader_server.sources.base import ImageSource
 
-_PAGE = 1000
-"""The names that one request of a listing gives."""
-_MOST_LISTED = 10 * _PAGE
-_LISTINGS_AT_ONCE = 4
-_LISTING_SECONDS = 5.0
-_CHUNK_LISTING_SECONDS = 1.0
-"""After this long a chunk starts no more listings, and looks its other files up one by one."""
+_MAX_PASS_COUNT = 1 << 40
 
 
-class Checks:
-    """In which visit each of some things was last looked up, by any worker."""
+class FileVersions:
+    def __init__(self, source: ImageSource) -> None:
+        self._source = source
+        self._table = shared_zeros((source.size, 2), np.uint64)
+        """The version, and that XOR the visit. No lock is needed: a torn pair gives an impossible visit."""
 
-    def __init__(self, size: int) -> None:
-        # Both hold the visit plus one, so that zero means never.
-        self._begun, self._done = shared_zeros((2, size), np.int32)
+    def current(self, indices: NDArray[np.int64], pass_count: int) -> NDArray[np.uint64]:
+        """For samples of which something is kept. They show every change from before this visit."""
+        rows = self._table[indices]
+        versions: NDArray[np.uint64] = rows[:, 0]
+        seen = versions ^ rows[:, 1]
+        old = (seen <= pass_count) | (seen >= _MAX_PASS_COUNT)
+        self._source.refresh(due := indices[old].tolist(), pass_count)
+        if due:
+            versions[old] = fresh = np.array([self.before_read(index) for index in due], np.uint64)
+            self._table[due] = np.stack([fresh, fresh ^ np.uint64(pass_count + 1)], 1)
+        return versions
 
-    def due(self, slots: Sequence[int], visit: int) -> list[int]:
-        unique = np.unique(np.asarray(slots, np.int64))
-        due: list[int] = unique[self._done[unique] <= visit].tolist()
-        return due
-
-    def note(self, slot: int, visit: int) -> None:
-        self._done[slot] = visit + 1
-
-    def run(self, slot: int, visit: int, look_up: Callable[[], object]) -> None:
-        """Waits for a worker that is at it already, but not for ever: it may have died."""
-        deadline = time.monotonic() + _LISTING_SECONDS
-        while self._done[slot] <= visit < self._begun[slot] and time.monotonic() < deadline:
-            time.sleep(0.005)
-        if self._done[slot] <= visit:
-            self._begun[slot] = visit + 1
-            look_up()
-            self.note(slot, visit)
-
-
-class _Folders:
-    """The files of each folder that may be worth a listing. A web server's listing tells no versions."""
-
-    def __init__(self, size: int, name: Callable[[int], str]) -> None:
-        numbers, found = {"": 0}, array("i")
-        for path in map(name, range(size)):
-            folder = path.rpartition("/")[0] if is_url(path) and not is_web(path) else ""
-            found.append(numbers.setdefault(folder, len(numbers)))
-        self._of = np.frombuffer(found, np.int32)
-        counts = np.bincount(self._of, minlength=len(numbers))
-        self.listable = shared_zeros((len(numbers),), np.bool_)
-        self.listable[1:] = (counts[1:] > 1) & (counts[1:] <= _MOST_LISTED)
-        self._files = np.argsort(self._of, kind="stable") if self.listable.any() else np.empty(0, np.int64)
-        self._ends = np.cumsum(counts)
-        self.checks = Checks(len(numbers))
-
-    def holding(self, indices: Sequence[int]) -> list[int]:
-        return [folder for folder in self._of[list(indices)].tolist() if self.listable[folder]]
-
-    def files(self, folder: int) -> list[int]:
-        files: list[int] = self._files[self._ends[folder - 1] : self._ends[folder]].tolist()
-        return files
-
-
-class _Download(NamedTuple):
-    data: bytes
-    version: int
-    hashed: bool
-    visit: int | None
-    """A visit that was reached before the version was learnt. None if it is only what the table had."""
-    before: int
-    """The version in the table when the download began."""
-
-
-class RemoteFiles:
-    """Made before the workers are forked. Its methods take the indices of URLs only."""
-
-    def __init__(self, size: int, name: Callable[[int], str], storage: Storage) -> None:
-        self.lasting = False
-        """Whether a stamp must mean the same in the server's next run. It then needs the version at once."""
-        self._name, self._storage, self._fetcher = name, storage, Fetcher(self._download)
-        self._versions = shared_zeros((size,), np.uint64)  # Zero until it is first learnt.
-        self._changes = shared_zeros((size,), np.uint32)
-        self._hashed = shared_zeros((size,), np.bool_)
-        self._checks, self._folders, self._run = Checks(size), _Folders(size, name), os.urandom(8)
-        self._visit = 0
-        self._chunk: Sequence[int] = ()
-
-    def refresh(self, indices: Sequence[int], visit: int) -> None:
-        self._visit, self._chunk = max(self._visit, visit), indices
-        self._look_up([index for index in indices if self._versions[index]], visit)
-
-    def stamp(self, index: int) -> bytes:
-        if not self.lasting:
-            return self._run + bytes(self._changes[index].tobytes())
-        if not self._versions[index] and self._fetcher.has_started(index):
-            try:
-                self._accept(index, self._fetcher.peek(index))
-            except OSError:  # The read will raise it.
-                return os.urandom(8)
-        if not self._versions[index]:
-            unknown = [i for i in self._chunk if not self._versions[i] and not self._fetcher.has_started(i)]
-            self._look_up([index, *unknown], self._visit)
-        return bytes(self._versions[index].tobytes())
-
-    def read_ahead(self, indices: Sequence[int]) -> None:
-        unknown = [i for i in indices if not self._versions[i] and not reports_version(self._name(i))]
-        self._list_folders(unknown, self._visit)
-        self._fetcher.expect(indices)
-
-    def read(self, index: int) -> bytes:
-        download = self._fetcher.get(index)
-        if self._versions.item(index) not in (download.before, download.version):
-            download = self._download(index)  # The bytes may be older than the stamp that the caller took.
-        self._accept(index, download)
-        return download.data
-
-    def _download(self, index: int) -> _Download:
-        url, before, visit = self._name(index), self._versions.item(index), self._visit
-        if reports_version(url):
-            data, entry = self._storage.fetch(url)
-        elif before and not self._hashed[index]:
-            return _Download(self._storage.read(url), before, False, None, before)
-        else:
-            entry = None if self._hashed[index] else self._storage.entry(url)
-            data = self._storage.read(url)
-        version = _number(entry)
-        return _Download(data, version or xxhash.xxh3_64_intdigest(data), not version, visit, before)
-
-    def _accept(self, index: int, download: _Download) -> None:
-        if download.visit is not None:
-            self._note(index, download.version, download.visit, download.hashed)
-
-    def _note(self, index: int, version: int, visit: int, hashed: bool = False) -> None:
-        if self._versions.item(index) not in (0, version):
-            self._changes[index] += 1
-        self._versions[index], self._hashed[index] = version, hashed
-        self._checks.note(index, visit)
-
-    def _look_up(self, indices: Sequence[int], visit: int) -> None:
-        def check(index: int) -> None:
-            self._checks.run(index, visit, lambda: self._ask(index, visit))
-
-        self._list_folders(self._checks.due(indices, visit), visit)
-        list(each(check, self._checks.due(indices, visit), True, IN_FLIGHT))
-
-    def _ask(self, index: int, visit: int) -> None:
+    def before_read(self, index: int) -> int:
+        """It is no newer than what the read will give. 0 for a sample whose files cannot be found."""
         try:
-            if not self._hashed[index] and (version := _number(self._storage.entry(self._name(index)))):
-                self._note(index, version, visit)
-            else:
-                self._hashed[index] = True
-                self._accept(index, self._download(index))
-        except OSError:  # It counts as changed, and the read that follows retries or reports the error.
-            self._note(index, int.from_bytes(os.urandom(8)), visit)
-
-    def _list_folders(self, indices: Sequence[int], visit: int) -> None:
-        folders, deadline = self._folders, time.monotonic() + _CHUNK_LISTING_SECONDS
-
-        def check(folder: int) -> None:
-            if time.monotonic() < deadline:
-                folders.checks.run(folder, visit, lambda: self._list(folder, visit))
-
-        list(each(check, folders.checks.due(folders.holding(indices), visit), True, _LISTINGS_AT_ONCE))
-
-    def _list(self, folder: int, visit: int) -> None:
-        files, listed, began = self._folders.files(folder), {}, time.monotonic()
-        with contextlib.suppress(OSError):  # Its files are then looked up one by one.
-            listed = self._storage.entries(self._name(files[0]).rpartition("/")[0], _LISTING_SECONDS)
-        for index in files:
-            if version := _number(listed.get(self._name(index).rpartition("/")[2])):
-                self._note(index, version, visit)
-        # The folder may hold far more than the source takes from it.
-        if time.monotonic() - began >= _LISTING_SECONDS or len(listed) > _PAGE * len(files):
-            self._folders.listable[folder] = False
-
-
-def _number(entry: Entry | None) -> int:
-    """Zero for an entry that would not show a change."""
-    if entry is None or not entry.version or entry.recent:
-        return 0
-    return xxhash.xxh3_64_intdigest(f"{entry.size}:{entry.version}".encode())
+            return xxhash.xxh3_64_intdigest(self._source.file_version(index)) | 1
+        except OSError:
+            return 0

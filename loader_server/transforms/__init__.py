@@ -1,1 +1,1 @@
-"""The built-in steps. A new one is a `Step` and one line in `table.py`."""
+"""The built-in transforms. A new one is a `Transform` and one line in `table.py`."""

@@ -6,20 +6,20 @@ from typing import Annotated, Self
 import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 
+from loader_server.sample.sample import Sample
+from loader_server.sample.warp import affine, corners_moved
 from loader_server.transforms.conversion import Conversion
-from loader_server.transforms.scene import Scene
-from loader_server.transforms.step import (
+from loader_server.transforms.transform import (
     Draws,
     Fill,
     PositiveRange,
     Probability,
     Range,
-    Step,
+    Transform,
     WarpInterpolation,
     between,
     keeps_black,
 )
-from loader_server.transforms.warp import affine, corners_moved
 
 
 def _either_way(value: object) -> object:
@@ -34,7 +34,7 @@ Degrees = Annotated[Range, BeforeValidator(_either_way)]
 Shear = Annotated[tuple[Annotated[float, Field(gt=-90, lt=90)], ...], BeforeValidator(_either_way)]
 
 
-class _Warping(Step):
+class _Warping(Transform):
     degrees: Degrees
     interpolation: WarpInterpolation = "nearest"
     center: tuple[float, float] | None = None
@@ -43,8 +43,8 @@ class _Warping(Step):
     def commutes(self, conversion: Conversion) -> bool:
         return keeps_black(self.fill, conversion)
 
-    def _center(self, scene: Scene) -> tuple[float, float]:
-        return self.center or (scene.size[1] / 2, scene.size[0] / 2)
+    def _center(self, sample: Sample) -> tuple[float, float]:
+        return self.center or (sample.size[1] / 2, sample.size[0] / 2)
 
 
 class RandomRotation(_Warping):
@@ -54,18 +54,18 @@ class RandomRotation(_Warping):
     def draws(self) -> int:
         return 1
 
-    def __call__(self, scene: Scene, draws: Draws) -> None:
+    def __call__(self, sample: Sample, draws: Draws) -> None:
         angle = between(draws[0], *self.degrees)
-        matrix = affine(self._center(scene), -angle)
-        height, width = scene.size
+        matrix = affine(self._center(sample), -angle)
+        height, width = sample.size
         if self.expand and angle % 90 == 0 and not self.center:
             height, width = (width, height) if angle % 180 else (height, width)
         elif self.expand:  # Pillow sizes the canvas by the opposite turn.
             whole = np.array([[0.0, 0.0, width, height]])
-            left, top, right, bottom = corners_moved(whole, affine(self._center(scene), angle))[0].round(9)
+            left, top, right, bottom = corners_moved(whole, affine(self._center(sample), angle))[0].round(9)
             height, width = math.ceil(bottom) - math.floor(top), math.ceil(right) - math.floor(left)
-        matrix[:, 2] += (width - scene.size[1]) / 2, (height - scene.size[0]) / 2
-        scene.warp(matrix, height, width, self.interpolation, self.fill)
+        matrix[:, 2] += (width - sample.size[1]) / 2, (height - sample.size[0]) / 2
+        sample.warp(matrix, height, width, self.interpolation, self.fill)
 
 
 class RandomAffine(_Warping):
@@ -83,15 +83,15 @@ class RandomAffine(_Warping):
     def draws(self) -> int:
         return 6
 
-    def __call__(self, scene: Scene, draws: Draws) -> None:
-        height, width = scene.size
+    def __call__(self, sample: Sample, draws: Draws) -> None:
+        height, width = sample.size
         across, down = self.translate or (0, 0)
         shear = (*(self.shear or ()), 0, 0, 0, 0)
         matrix = affine(
-            self._center(scene),
+            self._center(sample),
             between(draws[0], *self.degrees),
             (round((2 * draws[1] - 1) * across * width), round((2 * draws[2] - 1) * down * height)),
             between(draws[3], *self.scale or (1, 1)),
             (between(draws[4], shear[0], shear[1]), between(draws[5], shear[2], shear[3])),
         )
-        scene.warp(matrix, height, width, self.interpolation, self.fill)
+        sample.warp(matrix, height, width, self.interpolation, self.fill)

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import AfterValidator, BeforeValidator
 
+from loader_server.sample.sample import Sample
 from loader_server.transforms.conversion import Conversion
-from loader_server.transforms.scene import Scene
-from loader_server.transforms.step import Draws, PositiveRange, Size, Step, between, listed
+from loader_server.transforms.transform import Draws, PositiveRange, Size, Transform, between, listed
 
 _REACH = 3.3
 """Sigmas. All that lies further out weighs a thousandth, a quarter of a level."""
@@ -32,7 +32,7 @@ def _kernel(size: int, sigma: float) -> NDArray[np.float32]:
     return np.asarray(cv2.getGaussianKernel(2 * radius + 1, sigma, cv2.CV_32F), np.float32)
 
 
-class GaussianBlur(Step):
+class GaussianBlur(Transform):
     kernel_size: Annotated[Size, AfterValidator(_odd)]
     """Width and height, in that order."""
     sigma: Annotated[PositiveRange, BeforeValidator(_pair)] = (0.1, 2.0)
@@ -41,10 +41,10 @@ class GaussianBlur(Step):
     def draws(self) -> int:
         return int(self.sigma[0] < self.sigma[1])
 
-    def __call__(self, scene: Scene, draws: Draws) -> None:
+    def __call__(self, sample: Sample, draws: Draws) -> None:
         sigma = between(draws[0], *self.sigma) if len(draws) else self.sigma[0]
         across, down = (_kernel(size, sigma) for size in self.kernel_size)
-        scene.show(cv2.sepFilter2D(scene.pixels(), -1, across, down, borderType=cv2.BORDER_REFLECT_101))
+        sample.show(cv2.sepFilter2D(sample.pixels(), -1, across, down, borderType=cv2.BORDER_REFLECT_101))
 
     def commutes(self, conversion: Conversion) -> bool:
         return True

@@ -8,10 +8,10 @@ import numpy as np
 from pydantic import Field, PlainValidator, TypeAdapter, ValidationError
 
 from loader_server.errors import ServerError
+from loader_server.sample.sample import Sample
 from loader_server.transforms import tones
 from loader_server.transforms.conversion import Conversion
-from loader_server.transforms.scene import Scene
-from loader_server.transforms.step import Draws, Probability, Step, between
+from loader_server.transforms.transform import Draws, Probability, Transform, between
 
 _ORDERS = list(itertools.permutations(range(4)))
 _Finite = Annotated[float, Field(allow_inf_nan=False)]
@@ -37,28 +37,28 @@ def _around(neutral: float, least: float, most: float) -> PlainValidator:
 Factor = Annotated[tuple[float, float] | None, _around(1, 0, np.inf)]
 
 
-class Toning(Step):
-    """A step that needs to know black from white. Floats from 0 to 1 pass through it as uint8."""
+class Toning(Transform):
+    """A transform that needs to know black from white. Floats from 0 to 1 pass through it as uint8."""
 
     def commutes(self, conversion: Conversion) -> bool:
         if not conversion.is_unit:
             raise self._out_of_range()
         return True
 
-    def tone(self, scene: Scene, change: Callable[..., tones.Array], *amount: float) -> None:
-        pixels: tones.Array = scene.pixels()
-        if scene.result is None:
-            scene.show(change(pixels, *amount))
+    def tone(self, sample: Sample, change: Callable[..., tones.Array], *amount: float) -> None:
+        pixels: tones.Array = sample.pixels()
+        if sample.result is None:
+            sample.show(change(pixels, *amount))
             return
         if pixels.min() < -_SLACK or pixels.max() > 1 + _SLACK:
             raise self._out_of_range()
         levels = np.rint(pixels.clip(0, 1) * 255).astype(np.uint8)
-        scene.show(change(levels, *amount) / np.float32(255))
+        sample.show(change(levels, *amount) / np.float32(255))
 
     def _out_of_range(self) -> ServerError:
         return ServerError(
             f"has floats that do not run from 0 to 1 at {type(self).__name__}, which would clip them. "
-            "Move it before the step that makes or normalises the floats."
+            "Move it before the transform that makes or normalises the floats."
         )
 
 
@@ -72,41 +72,41 @@ class ColorJitter(Toning):
     def draws(self) -> int:
         return 5
 
-    def __call__(self, scene: Scene, draws: Draws) -> None:
+    def __call__(self, sample: Sample, draws: Draws) -> None:
         changes = (tones.brightness, tones.contrast, tones.saturation, tones.hue)
         ranges = (self.brightness, self.contrast, self.saturation, self.hue)
         for which in _ORDERS[int(draws[4] * len(_ORDERS))]:
             if limits := ranges[which]:
-                self.tone(scene, changes[which], between(draws[which], *limits))
+                self.tone(sample, changes[which], between(draws[which], *limits))
 
 
-class Grayscale(Step):
+class Grayscale(Transform):
     num_output_channels: Literal[1, 3] = 1
 
-    def __call__(self, scene: Scene, draws: Draws) -> None:
-        scene.show(tones.grey(scene.pixels(), self.num_output_channels))
+    def __call__(self, sample: Sample, draws: Draws) -> None:
+        sample.show(tones.grey(sample.pixels(), self.num_output_channels))
 
     def commutes(self, conversion: Conversion) -> bool:
         return not conversion.normalized
 
 
-class RandomGrayscale(Step):
+class RandomGrayscale(Transform):
     p: Probability = 0.1
 
     @property
     def draws(self) -> int:
         return 1
 
-    def __call__(self, scene: Scene, draws: Draws) -> None:
+    def __call__(self, sample: Sample, draws: Draws) -> None:
         if draws[0] < self.p:
-            pixels = scene.pixels()
-            scene.show(tones.grey(pixels, pixels.shape[2]))
+            pixels = sample.pixels()
+            sample.show(tones.grey(pixels, pixels.shape[2]))
 
     def commutes(self, conversion: Conversion) -> bool:
         return not conversion.normalized
 
 
-class RandomSolarize(Step):
+class RandomSolarize(Transform):
     threshold: float = Field(ge=0, le=256)
     p: Probability = 0.5
 
@@ -114,8 +114,8 @@ class RandomSolarize(Step):
     def draws(self) -> int:
         return 1
 
-    def __call__(self, scene: Scene, draws: Draws) -> None:
-        floats = scene.result is not None
+    def __call__(self, sample: Sample, draws: Draws) -> None:
+        floats = sample.result is not None
         if self.threshold > 1 if floats else 0 < self.threshold < 1:
             raise ServerError(
                 f"has pixels from 0 to {1 if floats else 255} at RandomSolarize, whose threshold is "
@@ -123,8 +123,8 @@ class RandomSolarize(Step):
             )
         if draws[0] >= self.p:
             return
-        pixels = scene.pixels()
+        pixels = sample.pixels()
         if floats:
-            scene.show(np.where(pixels < self.threshold, pixels, 1 - pixels))
+            sample.show(np.where(pixels < self.threshold, pixels, 1 - pixels))
         else:
-            scene.show(tones.solarize(pixels, self.threshold))
+            sample.show(tones.solarize(pixels, self.threshold))

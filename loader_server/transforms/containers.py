@@ -7,23 +7,23 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
+from loader_server.sample.sample import Sample
 from loader_server.transforms.conversion import Conversion
 from loader_server.transforms.nesting import Steps, count_draws, run
-from loader_server.transforms.scene import Scene
-from loader_server.transforms.step import Draws, Probability, Step
+from loader_server.transforms.transform import Draws, Probability, Transform
 
 
-class _Container(Step):
+class _Container(Transform):
     needs_image = False
 
     transforms: Steps
 
     @property
     def runs_user_code(self) -> bool:
-        return any(step.runs_user_code for step in self.transforms)
+        return any(transform.runs_user_code for transform in self.transforms)
 
     def commutes(self, conversion: Conversion) -> bool:
-        return all(step.commutes(conversion) for step in self.transforms)
+        return all(transform.commutes(conversion) for transform in self.transforms)
 
 
 class Compose(_Container):
@@ -31,14 +31,14 @@ class Compose(_Container):
     def draws(self) -> int:
         return count_draws(self.transforms)
 
-    def __call__(self, scene: Scene, draws: Draws) -> None:
-        run(self.transforms, scene, draws)
+    def __call__(self, sample: Sample, draws: Draws) -> None:
+        run(self.transforms, sample, draws)
 
 
-def spliced(steps: Iterable[Step]) -> Iterator[Step]:
-    """The steps, with those of each Compose in its place."""
-    for step in steps:
-        yield from spliced(step.transforms) if isinstance(step, Compose) else [step]
+def spliced(transforms: Iterable[Transform]) -> Iterator[Transform]:
+    """The transforms, with those of each Compose in its place."""
+    for transform in transforms:
+        yield from spliced(transform.transforms) if isinstance(transform, Compose) else [transform]
 
 
 class RandomApply(_Container):
@@ -48,9 +48,9 @@ class RandomApply(_Container):
     def draws(self) -> int:
         return 1 + count_draws(self.transforms)
 
-    def __call__(self, scene: Scene, draws: Draws) -> None:
+    def __call__(self, sample: Sample, draws: Draws) -> None:
         if draws[0] < self.p:
-            run(self.transforms, scene, draws[1:])
+            run(self.transforms, sample, draws[1:])
 
 
 class RandomChoice(_Container):
@@ -66,12 +66,12 @@ class RandomChoice(_Container):
 
     @property
     def draws(self) -> int:
-        return 1 + max(step.draws for step in self.transforms)
+        return 1 + max(transform.draws for transform in self.transforms)
 
-    def __call__(self, scene: Scene, draws: Draws) -> None:
+    def __call__(self, sample: Sample, draws: Draws) -> None:
         ends = list(itertools.accumulate(self.p or [1.0] * len(self.transforms)))
         chosen = bisect.bisect(ends, draws[0] * ends[-1], hi=len(ends) - 1)
-        run(self.transforms[chosen : chosen + 1], scene, draws[1:])
+        run(self.transforms[chosen : chosen + 1], sample, draws[1:])
 
 
 class RandomOrder(_Container):
@@ -79,6 +79,6 @@ class RandomOrder(_Container):
     def draws(self) -> int:
         return len(self.transforms) + count_draws(self.transforms)
 
-    def __call__(self, scene: Scene, draws: Draws) -> None:
+    def __call__(self, sample: Sample, draws: Draws) -> None:
         order = sorted(range(len(self.transforms)), key=draws.__getitem__)
-        run(tuple(self.transforms[number] for number in order), scene, draws[len(order) :])
+        run(tuple(self.transforms[number] for number in order), sample, draws[len(order) :])

@@ -1,4 +1,4 @@
-"""What the steps that make floats do to a pixel, in one formula."""
+"""What the transforms that make floats do to a pixel, in one formula."""
 
 from dataclasses import dataclass
 
@@ -26,6 +26,6 @@ class Conversion:
         return None if self.dtype == "uint8" else Finish(self.dtype, self.scale, self.shift, erase)
 
 
-def check_channels(step: str, given: int, channels: int) -> None:
+def check_channels(transform: str, given: int, channels: int) -> None:
     if given > channels:
-        raise ServerError(f"has one channel at {step}, which was given three values. Give it one.")
+        raise ServerError(f"has one channel at {transform}, which was given three values. Give it one.")

@@ -4,30 +4,30 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from loader_server.decode.photo import Pixels
 from loader_server.errors import ServerError
-from loader_server.transforms.annotations import Sides
+from loader_server.sample.field import Sides
+from loader_server.sample.reader import Pixels
+from loader_server.sample.sample import Sample
 from loader_server.transforms.conversion import Conversion
 from loader_server.transforms.pad import Padding, PaddingMode, pad_stack, sides_of
-from loader_server.transforms.scene import Scene
-from loader_server.transforms.step import Draws, Fill, Size, Step, keeps_black
+from loader_server.transforms.transform import Draws, Fill, Size, Transform, keeps_black
 
 
-class CenterCrop(Step):
+class CenterCrop(Transform):
     size: Size
 
-    def __call__(self, scene: Scene, draws: Draws) -> None:
+    def __call__(self, sample: Sample, draws: Draws) -> None:
         rows, columns = self.size
-        down, across = max(0, rows - scene.size[0]), max(0, columns - scene.size[1])
-        scene.pad((across // 2, down // 2, (across + 1) // 2, (down + 1) // 2))
-        height, width = scene.size
-        scene.crop((round((height - rows) / 2), round((width - columns) / 2), rows, columns))
+        down, across = max(0, rows - sample.size[0]), max(0, columns - sample.size[1])
+        sample.pad((across // 2, down // 2, (across + 1) // 2, (down + 1) // 2))
+        height, width = sample.size
+        sample.crop((round((height - rows) / 2), round((width - columns) / 2), rows, columns))
 
     def commutes(self, conversion: Conversion) -> bool:
         return keeps_black((0,), conversion)
 
 
-class RandomCrop(Step):
+class RandomCrop(Transform):
     size: Size
     padding: Padding | None = None
     pad_if_needed: bool = False
@@ -38,15 +38,15 @@ class RandomCrop(Step):
     def draws(self) -> int:
         return 2
 
-    def __call__(self, scene: Scene, draws: Draws) -> None:
-        scene.pad(self._sides(*scene.size), self.fill, self.padding_mode)
-        (height, width), (rows, columns) = scene.size, self.size
+    def __call__(self, sample: Sample, draws: Draws) -> None:
+        sample.pad(self._sides(*sample.size), self.fill, self.padding_mode)
+        (height, width), (rows, columns) = sample.size, self.size
         if height < rows or width < columns:
             raise ServerError(
                 f"is {width} x {height} at RandomCrop, which cuts {columns} x {rows}. "
                 "Resize it first, or set pad_if_needed: true."
             )
-        scene.crop(
+        sample.crop(
             (int(draws[0] * (height - rows + 1)), int(draws[1] * (width - columns + 1)), rows, columns)
         )
 

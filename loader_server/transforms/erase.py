@@ -1,4 +1,4 @@
-"""RandomErasing. After a step that makes floats, the client does the erasing, so the wire stays uint8."""
+"""RandomErasing. After a transform that makes floats, the client does the erasing, so the wire stays uint8."""
 
 import math
 from typing import Annotated, Literal
@@ -6,15 +6,15 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import BeforeValidator
 
+from loader_server.sample.sample import Sample
 from loader_server.transforms.conversion import Conversion, check_channels
-from loader_server.transforms.scene import Scene
-from loader_server.transforms.step import (
+from loader_server.transforms.transform import (
     Channels,
     Draws,
     PositiveRange,
     Probability,
     Range,
-    Step,
+    Transform,
     between,
     keeps_black,
 )
@@ -25,7 +25,7 @@ Rectangle = tuple[int, int, int, int, int]
 """Top, left, height, width, and a seed for the noise. All are 0 where nothing is erased."""
 
 
-class RandomErasing(Step):
+class RandomErasing(Transform):
     p: Probability = 0.5
     scale: Range = (0.02, 0.33)
     ratio: PositiveRange = (0.3, 3.3)
@@ -42,20 +42,20 @@ class RandomErasing(Step):
     def fill(self) -> tuple[float, ...]:
         return () if self.value == "random" else self.value
 
-    def __call__(self, scene: Scene, draws: Draws) -> None:
-        top, left, height, width, seed = self.rectangle(*scene.size, draws)
+    def __call__(self, sample: Sample, draws: Draws) -> None:
+        top, left, height, width, seed = self.rectangle(*sample.size, draws)
         if height:
-            pixels = scene.pixels().copy()
+            pixels = sample.pixels().copy()
             region = pixels[top : top + height, left : left + width]
             check_channels("RandomErasing", len(self.fill), pixels.shape[2])
             if self.fill:
-                row = np.tile(self.fill if scene.result else np.clip(self.fill, 0, 255), (width, 1))
+                row = np.tile(self.fill if sample.result else np.clip(self.fill, 0, 255), (width, 1))
                 region[...] = np.broadcast_to(row, region.shape[1:]).astype(pixels.dtype, order="C")
-            elif scene.result:
+            elif sample.result:
                 region[...] = np.random.default_rng(seed).standard_normal(region.shape, np.float32)
             else:
                 region[...] = np.random.default_rng(seed).integers(0, 256, region.shape, np.uint8)
-            scene.show(pixels)
+            sample.show(pixels)
 
     def commutes(self, conversion: Conversion) -> bool:
         return bool(self.fill) and keeps_black(self.fill, conversion)

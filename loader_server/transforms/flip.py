@@ -4,22 +4,22 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from loader_server.decode.photo import Pixels
+from loader_server.sample.reader import Pixels
+from loader_server.sample.sample import Sample
 from loader_server.transforms.conversion import Conversion
-from loader_server.transforms.scene import Scene
-from loader_server.transforms.step import Draws, Probability, Step
+from loader_server.transforms.transform import Draws, Probability, Transform
 
 
-class _RandomFlip(Step):
+class _RandomFlip(Transform):
     p: Probability = 0.5
 
     @property
     def draws(self) -> int:
         return 1
 
-    def __call__(self, scene: Scene, draws: Draws) -> None:
+    def __call__(self, sample: Sample, draws: Draws) -> None:
         if draws[0] < self.p:
-            scene.flip(horizontal=isinstance(self, RandomHorizontalFlip))
+            sample.flip(horizontal=isinstance(self, RandomHorizontalFlip))
 
     def commutes(self, conversion: Conversion) -> bool:
         return True

@@ -1,48 +1,47 @@
-"""Steps that hold lists of other steps."""
+"""Transforms that hold lists of other transforms."""
 
 from typing import Annotated, Any
 
 from pydantic import PlainSerializer, PlainValidator, ValidationInfo
 
 from loader_server.errors import ServerError
-from loader_server.transforms.scene import Scene
-from loader_server.transforms.step import Draws, Step
+from loader_server.sample.sample import Sample
+from loader_server.transforms.transform import Draws, Transform
 
 
-def _parse(entries: object, info: ValidationInfo) -> tuple[Step, ...]:
-    from loader_server.transforms.table import parse_steps  # The table imports the steps that nest.
-
+def _parse(entries: object, info: ValidationInfo) -> tuple[Transform, ...]:
+    assert info.context
     if not isinstance(entries, list) or not entries:
         raise ValueError("should be a list of one or more transforms.")
     try:
-        return tuple(parse_steps(entries, "", (info.context or {})["base"]))
+        return tuple(info.context["parse_transforms"](entries, "", info.context["base"]))
     except ServerError as error:
         raise ValueError(str(error)) from None
 
 
-def describe(steps: tuple[Step, ...] | list[Step]) -> list[Any]:
-    """The steps as plain data that is equal for equal steps, however they were typed."""
-    return [(type(step).__name__, step.model_dump()) for step in steps]
+def describe(transforms: tuple[Transform, ...] | list[Transform]) -> list[Any]:
+    """The transforms as plain data that is equal for equal transforms, however they were typed."""
+    return [(type(transform).__name__, transform.model_dump()) for transform in transforms]
 
 
 Steps = Annotated[
-    tuple[Step, ...], PlainValidator(_parse, json_schema_input_type=list[Any]), PlainSerializer(describe)
+    tuple[Transform, ...], PlainValidator(_parse, json_schema_input_type=list[Any]), PlainSerializer(describe)
 ]
 
 
-def run(steps: tuple[Step, ...], scene: Scene, draws: Draws) -> None:
-    """Apply the steps, giving each its own part of the draws."""
+def run(transforms: tuple[Transform, ...], sample: Sample, draws: Draws) -> None:
+    """Apply the transforms, giving each its own part of the draws."""
     start = 0
-    for step in steps:
-        if scene.result is not None and step.needs_image and not scene.is_image:
+    for transform in transforms:
+        if sample.result is not None and transform.needs_image and not sample.is_image:
             raise ServerError(
-                f"is a {type(scene.result).__name__} at {type(step).__name__}, which needs one image of 1 or 3 "
-                "channels. Move it before the step that returned that."
+                f"is a {type(sample.result).__name__} at {type(transform).__name__}, which needs one image of 1 "
+                "or 3 channels. Move it before the transform that returned that."
             )
-        stop = start + step.draws
-        step(scene, draws[start:stop])
+        stop = start + transform.draws
+        transform(sample, draws[start:stop])
         start = stop
 
 
-def count_draws(steps: tuple[Step, ...]) -> int:
-    return sum(step.draws for step in steps)
+def count_draws(transforms: tuple[Transform, ...]) -> int:
+    return sum(transform.draws for transform in transforms)

@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from loader_server.decode.photo import Pixels
-from loader_server.transforms.annotations import Sides
+from loader_server.sample.field import Sides
+from loader_server.sample.reader import Pixels
+from loader_server.sample.sample import Sample
 from loader_server.transforms.conversion import Conversion
-from loader_server.transforms.scene import Scene
-from loader_server.transforms.step import MAX_SIDE, Draws, Fill, Step, keeps_black, listed
+from loader_server.transforms.transform import MAX_SIDE, Draws, Fill, Transform, keeps_black, listed
 
 
 def _four_sides(padding: tuple[int, ...]) -> tuple[int, ...]:
@@ -47,13 +47,13 @@ def pad_stack(images: Pixels, sides: Sides, fill: tuple[float, ...], mode: Paddi
     return padded
 
 
-class Pad(Step):
+class Pad(Transform):
     padding: Padding
     fill: Fill = (0,)
     padding_mode: PaddingMode = "constant"
 
-    def __call__(self, scene: Scene, draws: Draws) -> None:
-        scene.pad(sides_of(self.padding), self.fill, self.padding_mode)
+    def __call__(self, sample: Sample, draws: Draws) -> None:
+        sample.pad(sides_of(self.padding), self.fill, self.padding_mode)
 
     def commutes(self, conversion: Conversion) -> bool:
         return self.padding_mode != "constant" or keeps_black(self.fill, conversion)

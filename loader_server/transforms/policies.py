@@ -5,12 +5,12 @@ from typing import ClassVar, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
+from loader_server.sample.sample import Sample
+from loader_server.sample.warp import Matrix, affine
 from loader_server.transforms import tones
 from loader_server.transforms.colour import Toning
 from loader_server.transforms.conversion import Conversion
-from loader_server.transforms.scene import Scene
-from loader_server.transforms.step import Draws, Fill, WarpInterpolation, keeps_black
-from loader_server.transforms.warp import Matrix, affine
+from loader_server.transforms.transform import Draws, Fill, WarpInterpolation, keeps_black
 
 _MOVES = ("ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate")
 _BLENDS = {
@@ -41,21 +41,21 @@ class _Policy(Toning):
     def commutes(self, conversion: Conversion) -> bool:
         return super().commutes(conversion) and keeps_black(self.fill, conversion)
 
-    def operate(self, scene: Scene, which: float, sign: float, magnitude: int) -> None:
+    def operate(self, sample: Sample, which: float, sign: float, magnitude: int) -> None:
         """`which` and `sign` are draws."""
         name = OPERATIONS[int(which * len(OPERATIONS))]
         strength = magnitude / (self.num_magnitude_bins - 1)
         signed = -strength if sign < 0.5 else strength
         if name in _MOVES:
-            scene.warp(self._matrix(name, signed, *scene.size), *scene.size, self.interpolation, self.fill)
+            sample.warp(self._matrix(name, signed, *sample.size), *sample.size, self.interpolation, self.fill)
         elif name in _BLENDS:
-            self.tone(scene, _BLENDS[name], 1 + signed * self.strongest.blend)
+            self.tone(sample, _BLENDS[name], 1 + signed * self.strongest.blend)
         elif name == "Posterize":
-            self.tone(scene, tones.posterize, round(8 - strength * self.strongest.bits_lost))
+            self.tone(sample, tones.posterize, round(8 - strength * self.strongest.bits_lost))
         elif name == "Solarize":
-            self.tone(scene, tones.solarize, round(255 * (1 - strength), 6))
+            self.tone(sample, tones.solarize, round(255 * (1 - strength), 6))
         elif name != "Identity":
-            self.tone(scene, tones.equalize if name == "Equalize" else tones.autocontrast)
+            self.tone(sample, tones.equalize if name == "Equalize" else tones.autocontrast)
 
     def _matrix(self, name: str, amount: float, height: int, width: int) -> Matrix:
         most = self.strongest
@@ -86,9 +86,9 @@ class RandAugment(_Policy):
     def draws(self) -> int:
         return 2 * self.num_ops
 
-    def __call__(self, scene: Scene, draws: Draws) -> None:
+    def __call__(self, sample: Sample, draws: Draws) -> None:
         for first in range(0, len(draws), 2):
-            self.operate(scene, draws[first], draws[first + 1], self.magnitude)
+            self.operate(sample, draws[first], draws[first + 1], self.magnitude)
 
 
 class TrivialAugmentWide(_Policy):
@@ -98,5 +98,5 @@ class TrivialAugmentWide(_Policy):
     def draws(self) -> int:
         return 3
 
-    def __call__(self, scene: Scene, draws: Draws) -> None:
-        self.operate(scene, draws[0], draws[1], int(draws[2] * self.num_magnitude_bins))
+    def __call__(self, sample: Sample, draws: Draws) -> None:
+        self.operate(sample, draws[0], draws[1], int(draws[2] * self.num_magnitude_bins))

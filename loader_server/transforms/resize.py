@@ -5,10 +5,10 @@ from typing import Self
 
 from pydantic import model_validator
 
-from loader_server.decode.photo import Window
+from loader_server.sample.reader import Region
+from loader_server.sample.sample import Sample
 from loader_server.transforms.conversion import Conversion
-from loader_server.transforms.scene import Scene
-from loader_server.transforms.step import (
+from loader_server.transforms.transform import (
     Draws,
     Interpolation,
     PositiveRange,
@@ -16,14 +16,14 @@ from loader_server.transforms.step import (
     Side,
     Size,
     Sizes,
-    Step,
+    Transform,
     between,
 )
 
 _TRIES = 10
 
 
-class Resize(Step):
+class Resize(Transform):
     size: Sizes | None
     interpolation: Interpolation = "bilinear"
     max_size: Side | None = None
@@ -37,8 +37,8 @@ class Resize(Step):
             raise ValueError("max_size needs a size that is one number, and smaller than it.")
         return self
 
-    def __call__(self, scene: Scene, draws: Draws) -> None:
-        scene.resize(*self._target(*scene.size), self.interpolation, self.antialias is not False)
+    def __call__(self, sample: Sample, draws: Draws) -> None:
+        sample.resize(*self._target(*sample.size), self.interpolation, self.antialias is not False)
 
     def commutes(self, conversion: Conversion) -> bool:
         return True
@@ -54,7 +54,7 @@ class Resize(Step):
         return (long, short) if width <= height else (short, long)
 
 
-class RandomResizedCrop(Step):
+class RandomResizedCrop(Transform):
     size: Size
     scale: Range = (0.08, 1.0)
     ratio: PositiveRange = (3 / 4, 4 / 3)
@@ -65,14 +65,14 @@ class RandomResizedCrop(Step):
     def draws(self) -> int:
         return 2 + 2 * _TRIES
 
-    def __call__(self, scene: Scene, draws: Draws) -> None:
-        scene.crop(self.window(*scene.size, draws))
-        scene.resize(self.size[0], self.size[1], self.interpolation, self.antialias is not False)
+    def __call__(self, sample: Sample, draws: Draws) -> None:
+        sample.crop(self.window(*sample.size, draws))
+        sample.resize(self.size[0], self.size[1], self.interpolation, self.antialias is not False)
 
     def commutes(self, conversion: Conversion) -> bool:
         return True
 
-    def window(self, height: int, width: int, draws: Draws) -> Window:
+    def window(self, height: int, width: int, draws: Draws) -> Region:
         narrowest, widest = self.ratio
         for attempt in range(2, len(draws), 2):
             area = height * width * max(0, between(draws[attempt], *self.scale))

@@ -1,4 +1,4 @@
-"""Every built-in step, by the name that a config gives it, and the way to all others."""
+"""Every built-in transform, by the name that a config gives it, and the way to all others."""
 
 from pathlib import Path
 from typing import Any
@@ -6,23 +6,23 @@ from typing import Any
 from loader_protocol.text import suggest
 from loader_server.config.fields import parse
 from loader_server.errors import ServerError
-from loader_server.transforms import closing
+from loader_server.transforms import postprocessing as closing
 from loader_server.transforms.affine import RandomAffine, RandomRotation
 from loader_server.transforms.blur import GaussianBlur
-from loader_server.transforms.borrowed import Borrowed, argument_names, torchvision_transforms
 from loader_server.transforms.colour import ColorJitter, Grayscale, RandomGrayscale, RandomSolarize
 from loader_server.transforms.containers import Compose, RandomApply, RandomChoice, RandomOrder
 from loader_server.transforms.crop import CenterCrop, RandomCrop
 from loader_server.transforms.erase import RandomErasing
+from loader_server.transforms.external import UserTransform
 from loader_server.transforms.flip import RandomHorizontalFlip, RandomVerticalFlip
-from loader_server.transforms.foreign import Own
 from loader_server.transforms.pad import Pad
 from loader_server.transforms.policies import RandAugment, TrivialAugmentWide
 from loader_server.transforms.resize import RandomResizedCrop, Resize
-from loader_server.transforms.step import Step
+from loader_server.transforms.torchvision import TorchvisionTransform, argument_names, torchvision_transforms
+from loader_server.transforms.transform import Transform
 from loader_server.transforms.views import Views
 
-_BUILT_IN: list[type[Step]] = [
+_BUILT_IN: list[type[Transform]] = [
     CenterCrop,
     ColorJitter,
     Compose,
@@ -53,19 +53,19 @@ _BUILT_IN: list[type[Step]] = [
     closing.ToPureTensor,
     closing.ToTensor,
 ]
-STEPS = {kind.__name__: kind for kind in _BUILT_IN}
+TRANSFORMS = {kind.__name__: kind for kind in _BUILT_IN}
 
 
-def parse_steps(entries: list[Any], where: str, base: Path) -> list[Step]:
-    return [_parse_step(entry, where, base) for entry in entries]
+def parse_transforms(entries: list[Any], where: str, base: Path) -> list[Transform]:
+    return [_parse_transform(entry, where, base) for entry in entries]
 
 
-def _parse_step(entry: object, where: str, base: Path) -> Step:
+def _parse_transform(entry: object, where: str, base: Path) -> Transform:
     inside = f"{where}: " if where else ""
     if isinstance(entry, str):
         entry = {entry: None}
     if isinstance(entry, dict) and ("factory" in entry or "kwargs" in entry):
-        return parse(Own, entry, where or "factory", base)
+        return parse(UserTransform, entry, where or "factory", base)
     if not isinstance(entry, dict) or len(entry) != 1:
         raise ServerError(
             f"{inside}write a transform as `Name`, `Name: {{key: value}}` or `{{factory: module:function}}`, "
@@ -73,18 +73,22 @@ def _parse_step(entry: object, where: str, base: Path) -> Step:
         )
     [(name, arguments)] = entry.items()
     place = f"{where}.{name}".lstrip(".")
-    if kind := STEPS.get(name):
+    if kind := TRANSFORMS.get(name):
         first = kind.first_argument or next(iter(kind.model_fields), "value")
-        return parse(kind, _by_name(arguments, first), place, base)
+        return parse(kind, _by_name(arguments, first), place, base, parse_transforms=parse_transforms)
     try:
         others, hint = torchvision_transforms(), ""
     except ImportError:
         others, hint = {}, " For torchvision's other transforms, pip install 'loader-server[torchvision]'."
     if name not in others:
-        raise ServerError(f"{inside}unknown transform {name!r}. {suggest(name, [*STEPS, *others])}{hint}")
+        raise ServerError(
+            f"{inside}unknown transform {name!r}. {suggest(name, [*TRANSFORMS, *others])}{hint}"
+        )
     arguments = _by_name(arguments, [*argument_names(others[name]), "value"][0])
     deterministic = arguments.pop("deterministic", False)
-    return parse(Borrowed, {"name": name, "kwargs": arguments, "deterministic": deterministic}, place, base)
+    return parse(
+        TorchvisionTransform, {"name": name, "kwargs": arguments, "deterministic": deterministic}, place, base
+    )
 
 
 def _by_name(arguments: object, first: str) -> dict[Any, Any]:

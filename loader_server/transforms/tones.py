@@ -45,7 +45,7 @@ def sharpness(pixels: Array, factor: float) -> Array:
 
 
 def hue(pixels: Array, turn: float) -> Array:
-    """OpenCV's uint8 hue has other steps than Pillow's, so the way there goes through floats."""
+    """OpenCV's uint8 hue has other transforms than Pillow's, so the way there goes through floats."""
     height, width, channels = pixels.shape
     if channels == 1:
         return pixels
@@ -77,8 +77,8 @@ def equalize(pixels: Array) -> Array:
     for channel in range(pixels.shape[2]):
         counts = cv2.calcHist([pixels], [channel], None, [256], [0, 256]).ravel().astype(np.int64)
         darker = counts.cumsum() - counts
-        step = darker[counts.nonzero()[0][-1]] // 255
-        tables.append((darker + step // 2) // step if step else _LEVELS)
+        transform = darker[counts.nonzero()[0][-1]] // 255
+        tables.append((darker + transform // 2) // transform if transform else _LEVELS)
     return _look_up(pixels, np.stack(tables, 1))
 
 

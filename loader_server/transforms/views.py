@@ -5,12 +5,12 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from loader_server.errors import ServerError
+from loader_server.sample.sample import Sample
 from loader_server.transforms.nesting import Steps
-from loader_server.transforms.scene import Scene
-from loader_server.transforms.step import Draws, Step
+from loader_server.transforms.transform import Draws, Transform
 
 
-class Views(Step):
+class Views(Transform):
     """Either `count` views through the same `transforms`, or one view for each list in `each`."""
 
     count: int = Field(2, ge=1, le=64)
@@ -26,12 +26,12 @@ class Views(Step):
         return self
 
     @property
-    def branches(self) -> list[tuple[Step, ...]]:
+    def branches(self) -> list[tuple[Transform, ...]]:
         return self.each or [self.transforms] * self.count
 
     @property
     def runs_user_code(self) -> bool:
-        return any(step.runs_user_code for branch in self.branches for step in branch)
+        return any(transform.runs_user_code for branch in self.branches for transform in branch)
 
-    def __call__(self, scene: Scene, draws: Draws) -> None:
+    def __call__(self, sample: Sample, draws: Draws) -> None:
         raise ServerError("cannot be split into views inside another transform. Move Views out of it.")

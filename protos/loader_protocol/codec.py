@@ -19,7 +19,7 @@ _KINDS = {kind.__name__: kind for kind in typing.get_args(Message)}
 _CLIENT_KINDS = {kind.__name__: kind for kind in typing.get_args(FromClient)}
 _MAX_ITEMS = 1 << 22
 _MAX_CLIENT_ITEMS = 64
-"""msgpack makes room for a list before it reads it, so nested long lists would keep the front busy for seconds."""
+"""msgpack makes room for a list before it reads it, so nested long lists would cost the server seconds."""
 _TEXT = "surrogateescape"  # File names need not be UTF-8.
 
 

@@ -43,7 +43,7 @@ class Report:
     """Their process ids."""
     restarts: int
     busy: float
-    """Seconds that loaders have spent on samples, waits for storage included."""
+    """Seconds that workers have spent on samples, waits for storage included."""
     cpu: float
     """The part of `busy` spent computing."""
     made: int

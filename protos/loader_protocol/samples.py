@@ -66,7 +66,7 @@ class Run:
 
     count: int
     layout: bytes = b""
-    """A packed `Layout`. It stays packed so that the front can pass it on unread."""
+    """A packed `Layout`. It stays packed so that the server can pass it on unread."""
     arrays: list[memoryview] = field(default_factory=list)
     values: list[list[Plain]] = field(default_factory=list)
     bad: str = ""

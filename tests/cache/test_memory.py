@@ -6,11 +6,11 @@ import torch
 from PIL import Image
 
 from loader_client import RemoteDataset
-from loader_server import machine
-from loader_server.cache.memory import Memory
+from loader_server.cache.memory import MemoryCache
 from loader_server.pipeline.packing import Packer
-from loader_server.pool import loader
-from loader_server.pool.orders import INDEX_BITS, Task
+from loader_server.runtime import machine
+from loader_server.workers import worker as loader
+from loader_server.workers.messages import INDEX_BITS, Task
 from tests.kit import AUGMENT, NORMALIZE, InProcess, folder_dataset, make_folder, picture, stream_digest
 
 VALIDATION = [{"Resize": 40}, {"CenterCrop": 32}]
@@ -37,8 +37,8 @@ def test_the_cache_changes_no_byte(photos, transforms, memory):
     plain, cached = (InProcess(folder_dataset(photos, transforms), size) for size in (0, memory))
     for epoch in range(3):
         assert same(cached.samples(epoch=epoch), plain.samples(epoch=epoch))
-    assert 0 < cached.library.memory.used <= memory
-    assert cached.library.counts.hits > 0
+    assert 0 < cached.registry.memory.used <= memory
+    assert cached.registry.counts.hits > 0
 
 
 def test_small_images_are_made_a_chunk_at_a_time_with_the_same_bytes(tmp_path, monkeypatch):
@@ -57,12 +57,12 @@ def test_a_large_photo_is_kept_at_each_scale_with_the_same_bytes(tmp_path):
     dataset = folder_dataset(tmp_path, [{"RandomResizedCrop": {"size": 100, "scale": [0.01, 1]}}])
     plain, cached = InProcess(dataset), InProcess(dataset, 10**8)
     assert same(cached.samples([0] * 30), plain.samples([0] * 30))
-    assert 3 <= cached.library.counts.misses <= 4
+    assert 3 <= cached.registry.counts.misses <= 4
 
 
 def test_a_full_cache_keeps_what_it_has(photos):
     cached = InProcess(folder_dataset(photos), 500_000)
-    counts, hits = cached.library.counts, []
+    counts, hits = cached.registry.counts, []
     for indices in (range(100), range(99, -1, -1), range(100)):
         counts.hits = 0
         cached.samples(list(indices))
@@ -99,8 +99,8 @@ def test_a_new_trainer_sees_a_file_that_has_changed(serve, tmp_path):
 
 def test_auto_gives_memory_back_when_the_machine_runs_short_and_fills_again_later(monkeypatch):
     free = 800 << 20
-    monkeypatch.setattr(machine, "memory", lambda: machine.Memory(1000 << 20, free))
-    memory, block = Memory("auto"), bytes(1 << 20)
+    monkeypatch.setattr(machine, "memory", lambda: machine.MemoryCache(1000 << 20, free))
+    memory, block = MemoryCache("auto"), bytes(1 << 20)
     assert memory.limit == 500 << 20
     offsets = [memory.append(block) for _ in range(40)]
     free = 220 << 20  # 30 MiB less than is to be left.
@@ -120,13 +120,13 @@ def test_memory_given_back_in_the_middle_of_a_chunk_spoils_no_sample(photos, mon
     task = Task("train", "", 0, 0, [n << INDEX_BITS | n for n in range(20)], 0, slice(0, 0), frozenset(), "")
 
     def perform():
-        return loader._perform(task, cached.library, memoryview(bytearray())).runs
+        return loader._perform(task, cached.registry, memoryview(bytearray())).runs
 
     expected, pack = perform(), Packer.pack
 
     def pack_after_losing_the_cache(self, samples):
         samples = list(samples)
-        cached.library.memory.set_limit(0)
+        cached.registry.memory.set_limit(0)
         pack(self, samples)
 
     monkeypatch.setattr(Packer, "pack", pack_after_losing_the_cache)

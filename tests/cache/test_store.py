@@ -21,7 +21,7 @@ class Case:
         stored = InProcess(dataset, cache={"dir": str(self.cache)})
         for ours, theirs in zip(stored.samples(), InProcess(dataset).samples(), strict=True):
             assert torch.equal(ours[0], theirs[0])
-        return stored.library.counts.tile_hits
+        return stored.registry.counts.tile_hits
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from torchvision.transforms import v2
 
 from loader_client import LoaderError
 from loader_client.deliver.buffers import Buffers
-from loader_client.deliver.finish import convert_on_device, factors
 from loader_client.deliver.placement import Placement
+from loader_client.deliver.postprocessing import convert_on_device, factors
 from loader_protocol.samples import Finish
 from tests.kit import MEAN, STD
 

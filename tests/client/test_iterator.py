@@ -159,7 +159,7 @@ def test_a_time_out_skips_nothing(address, folder):
 
 
 def test_a_lost_connection_skips_nothing(address, monkeypatch):
-    def lose(receiver, ticket):
+    def lose(receiver, pending):
         receiver.close()
         raise LoaderError("lost")
 

@@ -9,7 +9,7 @@ from torch.utils.data import DistributedSampler, WeightedRandomSampler
 
 from loader_client import LoaderError
 from loader_client.order import Order, permutation
-from loader_client.steps import Split
+from loader_client.steps import Sharding
 from loader_protocol.hashing import stream
 from loader_server.pipeline.keys import Keys
 
@@ -43,7 +43,7 @@ def test_every_sample_is_as_likely_at_every_position():
 )
 def test_steps_cover_the_epoch_once_and_evenly(length, batch, world, drop_last, pad, start):
     start = min(start, length)
-    splits = [Split(batch, rank, world, drop_last, pad) for rank in range(world)]
+    splits = [Sharding(batch, rank, world, drop_last, pad) for rank in range(world)]
     ranks = [list(split.steps(length, start)) for split in splits]
     counts = [len(steps) for steps in ranks]
     positions = sorted(position for steps in ranks for step in steps for position in step.positions)

@@ -27,7 +27,7 @@ from tests.client.batches import contents, deliver
 
 Pair = namedtuple("Pair", "left right")
 Animal = enum.IntEnum("Animal", "CAT DOG")
-Split = enum.StrEnum("Split", "TRAIN VAL")
+Sharding = enum.StrEnum("Split", "TRAIN VAL")
 Access = enum.IntFlag("Access", "READ WRITE")
 
 
@@ -58,7 +58,7 @@ TV_TENSORS = {
 COLLATED_BY_TORCH = {
     **TV_TENSORS,
     "int enum": lambda n: Animal(n % 2 + 1),
-    "text enum": lambda n: [list(Split)[n % 2]],
+    "text enum": lambda n: [list(Sharding)[n % 2]],
     "flags": lambda n: Access(n % 3 + 1),
     "ordered": lambda n: OrderedDict(b=n, a="x"),
     "defaults": lambda n: defaultdict(list, a=n),
@@ -146,8 +146,8 @@ def test_attributes_that_a_dataclass_sets_itself_arrive():
 
 
 def test_an_enum_equals_the_users_own():
-    [(animal, split)] = deliver([(Animal.DOG, Split.VAL)], collate_fn=list)
-    assert {animal: 1, split: 2} == {Animal.DOG: 1, Split.VAL: 2}
+    [(animal, split)] = deliver([(Animal.DOG, Sharding.VAL)], collate_fn=list)
+    assert {animal: 1, split: 2} == {Animal.DOG: 1, Sharding.VAL: 2}
     assert (f"{animal}", f"{split}") == ("2", "val")
 
 
@@ -215,4 +215,4 @@ def test_a_trainer_without_torchvision_is_told_only_if_it_needs_it(monkeypatch):
 
 def test_another_subclass_of_tensor_arrives_plain_with_a_warning():
     with pytest.warns(UserWarning, match="holds a Depth, which arrives as a plain tensor"):
-        assert flatten(Depth(torch.ones(1, 2, 2))).outline[0] == "tensor"
+        assert flatten(Depth(torch.ones(1, 2, 2))).tree_spec[0] == "tensor"

@@ -74,8 +74,8 @@ def listed(ids):
 def test_folds_with_long_arrays_have_sources_and_fingerprints_of_their_own():
     folds = [np.delete(np.arange(5000), slice(start, start + 1000)) for start in (1000, 2000)]
     sources = [{"type": "python", "factory": listed, "kwargs": {"ids": ids}} for ids in folds]
-    library = InProcess({"source": sources[0]}, more={"other": {"source": sources[1]}}).library
-    first, second = library.source("train"), library.source("other")
+    registry = InProcess({"source": sources[0]}, more={"other": {"source": sources[1]}}).registry
+    first, second = registry.source("train"), registry.source("other")
     assert [first.get(1000, 0, 0), second.get(1000, 0, 0)] == [2000, 1000]
     assert first.fingerprint != second.fingerprint
 

@@ -10,8 +10,8 @@ from loader_server.config.edits import find_edit
 from loader_server.config.model import CacheConfig, DatasetConfig, Settings
 from loader_server.config.reader import MAX_BYTES, read_config
 from loader_server.errors import ServerError
-from loader_server.inputs.records import Inputs
-from loader_server.pipeline.library import Library
+from loader_server.pipeline.registry import DatasetRegistry
+from loader_server.runtime.inputs.records import Inputs
 from loader_server.sources.table import SOURCES
 from tests.kit import ROOT, command_line
 
@@ -116,7 +116,7 @@ pieces = st.sampled_from(
 def test_no_slip_gives_a_traceback(read, start, length, typed):
     with contextlib.suppress(ServerError):
         config = read(CLEAN[:start] + typed + CLEAN[start + length :])
-        Library(config)
+        DatasetRegistry(config)
         assert config.settings.datasets
 
 

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from loader_server.decode.formats import open_photo
+from loader_server.decode.formats import open_reader
 from loader_server.errors import BadSample
 from tests.kit import REAL_DATA, encoded, needs_real_data, picture
 
 
 def decode(data, exif=True, max_pixels=10**8):
-    return open_photo(data, exif, max_pixels).whole()
+    return open_reader(data, exif, max_pixels).whole()
 
 
 def by_pillow(data):
@@ -76,7 +76,7 @@ def test_exif_orientation_is_applied_or_ignored(format, options, orientation):
     image = picture(40, 56)
     stored = by_pillow(encoded(image, format, **options))
     data = encoded(image, format, exif=with_orientation(orientation), **options)
-    photo = open_photo(data, True, 10**8)
+    photo = open_reader(data, True, 10**8)
     assert np.array_equal(photo.whole(), by_pillow(data))
     assert np.array_equal(photo.read((3, 5, 20, 11)), by_pillow(data)[3:23, 5:16])
     assert np.array_equal(decode(data, exif=False), stored)
@@ -103,14 +103,14 @@ def test_damaged_exif_does_not_lose_the_picture(exif, progressive):
 def test_a_cut_off_file_is_an_error_whatever_the_crop(format, kept):
     data = encoded(picture(200, 200), format)
     with pytest.raises(BadSample):
-        open_photo(data[: int(len(data) * kept)], True, 10**8).read((0, 0, 8, 8))
+        open_reader(data[: int(len(data) * kept)], True, 10**8).read((0, 0, 8, 8))
 
 
 def test_a_thumbnails_end_marker_does_not_hide_a_cut():
     thumbnail, data = b"Exif\0\0" + encoded(picture(8, 8)), encoded(picture(200, 200))
     data = data[:2] + b"\xff\xe1" + struct.pack(">H", len(thumbnail) + 2) + thumbnail + data[2:]
     with pytest.raises(BadSample, match=r"is cut short \(5,000 bytes, no end marker\)"):
-        open_photo(data[:5000], True, 10**8)
+        open_reader(data[:5000], True, 10**8)
 
 
 def test_a_cut_off_file_is_an_error_even_if_the_users_code_told_pillow_otherwise(monkeypatch):
@@ -135,7 +135,7 @@ def test_bytes_after_the_end_marker_are_harmless(trailer, progressive):
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
 def test_an_image_past_the_pixel_limit_is_refused(format):
     with pytest.raises(BadSample, match=r"has 40 x 30 pixels, more than max_pixels \(1,000\)"):
-        open_photo(encoded(picture(30, 40), format), True, 1000)
+        open_reader(encoded(picture(30, 40), format), True, 1000)
 
 
 @needs_real_data

@@ -10,18 +10,18 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from loader_server.cache import tiles
-from loader_server.decode.formats import open_photo
-from loader_server.decode.photo import SHRINKS, Decoded, cut, shrunk
+from loader_server.decode.formats import open_reader
 from loader_server.decode.self_check import check_window_decoder
 from loader_server.errors import BadSample
 from loader_server.pipeline.reading import tile_record
-from loader_server.transforms.picture import Picture
-from loader_server.transforms.resample import REACH
+from loader_server.sample.image import LazyImage
+from loader_server.sample.reader import SHRINKS, Decoded, cut, shrunk
+from loader_server.sample.resample import REACH
 from tests.kit import REAL_DATA, encoded, needs_real_data, picture
 
 
 def opened(data):
-    return open_photo(data, True, 10**8)
+    return open_reader(data, True, 10**8)
 
 
 def random_window(draw, height, width):
@@ -88,7 +88,7 @@ def test_damage_is_never_fatal_and_is_met_the_same_way_on_every_path(options):
                 [0xFF, draw.randrange(256)]
             )
         try:
-            photo = open_photo(bytes(data), True, 10**5)
+            photo = open_reader(bytes(data), True, 10**5)
             whole = photo.whole()
         except BadSample:
             outcomes.add("refused")
@@ -121,7 +121,7 @@ def test_scaled_decoding_of_a_large_photo_stays_near_the_full_decode(orientation
     full, asked, read = Image.fromarray(photo.whole()), [], photo.read
     photo.read_padded = lambda window, shrink: asked.append(shrink) or read(window, shrink)
     for top, left, side in [(0, 0, 2003), (101, 203, 1001), (55, 77, 500), (900, 800, 300)]:
-        ours = Picture.of(photo).crop((top, left, side, side)).resize(112, 112, "bilinear").pixels()
+        ours = LazyImage.of(photo).crop((top, left, side, side)).resize(112, 112, "bilinear").pixels()
         exact = full.crop((left, top, left + side, top + side)).resize((112, 112), Image.Resampling.BILINEAR)
         error = np.abs(ours.astype(int) - np.asarray(exact))
         assert error.mean() < 0.6
@@ -145,7 +145,7 @@ def test_resizing_gives_the_same_bytes_from_a_file_as_from_its_pixels(size, resi
     window, part = random_window(draw, *size), random_window(draw, *resized)
     for crop in (part, (0, 0, *resized)):
         ours, cached = (
-            Picture.of(each).crop(window).resize(*resized, kind).crop(crop).pixels()
+            LazyImage.of(each).crop(window).resize(*resized, kind).crop(crop).pixels()
             for each in (photo, Decoded(photo.whole()))
         )
         assert ours.shape == (*crop[2:], 3)

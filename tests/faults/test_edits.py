@@ -13,9 +13,9 @@ from PIL import Image
 
 from loader_client import LoaderError, RemoteDataset
 from loader_server.config.reader import read_config
-from loader_server.pipeline.library import Library
-from loader_server.pipeline.rebuild import build_all
-from tests.front.peers import write_config
+from loader_server.pipeline.registry import DatasetRegistry
+from loader_server.workers.build import build_all
+from tests.server.peers import write_config
 
 MODULE = """
 import os, pathlib, sqlite3
@@ -130,9 +130,11 @@ def test_data_that_cannot_be_rebuilt_is_named_and_other_datasets_go_on(project, 
 
 
 def built(project, code):
-    library = Library(read_config(configure(project, {"train": python("run", code=textwrap.dedent(code))})))
-    library.dataset("train")
-    return library
+    registry = DatasetRegistry(
+        read_config(configure(project, {"train": python("run", code=textwrap.dedent(code))}))
+    )
+    registry.dataset("train")
+    return registry
 
 
 @pytest.mark.parametrize(
@@ -158,16 +160,16 @@ def test_an_edit_to_whatever_the_factory_read_is_found(project, monkeypatch, nam
     (inner / "labels.db").touch()
     pyarrow.parquet.write_table(pyarrow.table({"label": [1]}), inner / "labels.parquet")
     monkeypatch.chdir(inner)
-    library = built(inner, code)
+    registry = built(inner, code)
     os.utime(name)
-    assert library.inspect("train") == ("", "")
+    assert registry.inspect("train") == ("", "")
     (inner / name).write_text("LABEL = 2\n")
-    assert f"{os.path.basename(name)} has changed" in library.inspect("train").edit
+    assert f"{os.path.basename(name)} has changed" in registry.inspect("train").edit
 
 
 def test_an_edit_during_the_build_is_found(project):
-    library = built(project, "open('labels.csv').close(); os.system('echo 4 > labels.csv')")
-    assert "labels.csv has changed" in library.inspect("train").edit
+    registry = built(project, "open('labels.csv').close(); os.system('echo 4 > labels.csv')")
+    assert "labels.csv has changed" in registry.inspect("train").edit
 
 
 def test_what_the_factory_writes_is_no_input(project):
@@ -177,9 +179,9 @@ def test_what_the_factory_writes_is_no_input(project):
         os.replace("new.csv", "labels.csv")
         open("build.log", "a").close(), open("build.log").close()
     """
-    library = built(project, code)
+    registry = built(project, code)
     (project / "build.log").write_text("more")
-    assert library.inspect("train") == ("", "")
+    assert registry.inspect("train") == ("", "")
 
 
 @pytest.mark.parametrize("kind", ["image_folder", "manifest", "segmentation"])
@@ -199,7 +201,7 @@ def test_a_second_build_gives_the_first_ones_samples(project, kind):
     (project / "photos" / "a" / "7.png").unlink()
     (project / "list.csv").write_text("path\nphotos/a/3.png\n")
     second, rebuilt = build_all(config, None, record.record)
-    assert (rebuilt.offers, rebuilt.lost) == (record.offers, {})
+    assert (rebuilt.summaries, rebuilt.lost) == (record.summaries, {})
     names = [
         [each.source("train").name(n) for n in range(each.source("train").size)] for each in (first, second)
     ]

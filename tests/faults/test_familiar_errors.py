@@ -9,8 +9,8 @@ import pytest
 
 import loader_server
 from loader_client import RemoteDataset
-from tests.front.peers import await_no_trainers, family, write_config
 from tests.kit import NORMALIZE, ROOT, folder_dataset, one_dataset, stream_digest, wait_until
+from tests.server.peers import await_no_trainers, family, write_config
 
 PROGRAMS = [sys.executable, "-m", "tests.faults.programs"]
 LARGE = [{"RandomResizedCrop": {"size": 224}}, NORMALIZE]

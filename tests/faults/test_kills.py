@@ -15,8 +15,8 @@ from benchmarks.chaos import BLOWS, chaos, plan_blows
 from benchmarks.soak import soak, trend
 from loader_client import LoaderError, LoaderTimeout, RemoteDataset
 from loader_client.receive import link
-from tests.front.peers import Command, await_no_trainers, family, write_config
 from tests.kit import folder_dataset, make_folder, one_dataset, stream_digest, wait_until
+from tests.server.peers import Command, await_no_trainers, family, write_config
 
 LARGE = [{"RandomResizedCrop": {"size": 128}}]
 TRAINER = """

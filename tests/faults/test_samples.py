@@ -6,8 +6,8 @@ import pytest
 
 import loader_server
 from loader_client import LoaderTimeout, RemoteDataset, SampleError
-from tests.front.peers import await_no_trainers
 from tests.kit import wait_until
+from tests.server.peers import await_no_trainers
 
 EVERYTHING = list(range(50))
 
@@ -51,7 +51,7 @@ def test_a_passing_fault_costs_only_time(moody, order, faults):
 @pytest.mark.parametrize(
     ("fault", "problem"),
     [
-        ("crash", "crashed its loader 4 times"),
+        ("crash", "crashed its worker 4 times"),
         ("eio", "could not be read for .*Input/output error"),
     ],
 )
@@ -76,7 +76,7 @@ def test_an_exception_arrives_with_its_traceback_and_costs_no_loader(moody, orde
 def test_a_sample_that_always_hangs_is_named(moody, order):
     order(17, "hang always")
     with pytest.raises(
-        SampleError, match=r"^replace: sample 17 .*hung its loader 4 times.*raise sample_timeout"
+        SampleError, match=r"^replace: sample 17 .*hung its worker 4 times.*raise sample_timeout"
     ):
         read(moody, "replace", [17])
 

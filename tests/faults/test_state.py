@@ -5,8 +5,8 @@ import pytest
 
 import loader_server
 from loader_client import RemoteDataset
-from tests.front.peers import await_no_trainers
 from tests.kit import InProcess, wait_until
+from tests.server.peers import await_no_trainers
 
 
 def dataset(name, **keys):

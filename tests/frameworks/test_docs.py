@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.commands.cli import write_config
+from tests.cli.running import write_config
 from tests.kit import ROOT, command_line, folder_dataset
 
 pytestmark = pytest.mark.frameworks

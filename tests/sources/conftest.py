@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from loader_server.config.reader import read_config
-from loader_server.pipeline.library import Library
+from loader_server.pipeline.registry import DatasetRegistry
 from tests.kit import encoded
 
 
@@ -54,8 +54,8 @@ def opened(tmp_path, monkeypatch):
 
     def open_first(cache=None, **sources):
         datasets = {name: {"source": source} for name, source in sources.items()}
-        library = Library(read_config({"cache": {"dir": cache}, "datasets": datasets}))
-        return library.dataset(next(iter(sources))).source
+        registry = DatasetRegistry(read_config({"cache": {"dir": cache}, "datasets": datasets}))
+        return registry.dataset(next(iter(sources))).source
 
     return open_first
 

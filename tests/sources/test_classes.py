@@ -14,8 +14,11 @@ from PIL import Image
 
 from loader_server.config.reader import read_config
 from loader_server.errors import ServerError
-from loader_server.pipeline.library import Library
-from loader_server.sources import classes, coco, segmentation, shards
+from loader_server.pipeline.registry import DatasetRegistry
+from loader_server.sources.coco import source as coco
+from loader_server.sources.labels import classes
+from loader_server.sources.segmentation import source as segmentation
+from loader_server.sources.shards import source as shards
 
 WORDS = ["ant", "bee", "cat", "dog", "eel", "fly"]
 NUMBERS = [str(number) for number in range(12)]
@@ -106,8 +109,10 @@ def make(png, tar_bytes, module, monkeypatch):
 
 
 def open_all(**sections):
-    library = Library(read_config({"datasets": {name: {"source": s} for name, s in sections.items()}}))
-    return {name: library.dataset(name).source for name in sections}
+    registry = DatasetRegistry(
+        read_config({"datasets": {name: {"source": s} for name, s in sections.items()}})
+    )
+    return {name: registry.dataset(name).source for name in sections}
 
 
 def labels(source):

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loader_server.errors import ServerError
-from loader_server.pool.orders import Failure
+from loader_server.pipeline.results import Failure
 from tests.kit import InProcess
 
 CLEAN = "path,label\nimg/a.jpg,dog\nimg/b é.jpg,cat\n"
@@ -169,4 +169,4 @@ def test_samples_and_a_missing_file(tmp_path, png):
     assert (
         isinstance(missing, Failure) and missing.replaceable and "gone.png cannot be read" in missing.message
     )
-    assert list(pipeline.library.inputs("train").files) == [os.fspath(tmp_path / "list.csv")]
+    assert list(pipeline.registry.inputs("train").files) == [os.fspath(tmp_path / "list.csv")]

@@ -207,7 +207,7 @@ def test_the_fingerprint_follows_arguments_but_not_places(module):
 def test_helper_modules_are_watched(module, tmp_path):
     (tmp_path / "lazy_helper.py").write_text("ROWS = [1]")
     source = module("def build():\n import lazy_helper\n return lazy_helper.ROWS")
-    assert str(tmp_path / "lazy_helper.py") in InProcess({"source": source}).library.inputs("train").files
+    assert str(tmp_path / "lazy_helper.py") in InProcess({"source": source}).registry.inputs("train").files
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ import pytest
 
 from loader_client import RemoteDataset
 from loader_server.errors import ServerError
-from loader_server.sources.fetching import IN_FLIGHT, Fetcher
+from loader_server.sources.storage.fetching import IN_FLIGHT, Fetcher
 from tests.kit import InProcess, wait_until
 
 pytest.importorskip("s3fs")
@@ -95,14 +95,14 @@ def test_val_keeps_the_numbers_of_the_training_set_beside_it(s3, opened):
 
 
 def test_saved_stamps_follow_the_object(s3, opened, png):
-    def stamp():
-        return opened("cache", data=s3.source(type="image_folder", root="s3://data/changing")).stamp(0)
+    def file_version():
+        return opened("cache", data=s3.source(type="image_folder", root="s3://data/changing")).file_version(0)
 
     s3("/changing/1.png", png(1))
-    first = stamp()
-    assert stamp() == first
+    first = file_version()
+    assert file_version() == first
     s3("/changing/1.png", png(2))
-    assert stamp() != first
+    assert file_version() != first
 
 
 def test_a_missing_object_is_a_bad_sample(s3, tmp_path):

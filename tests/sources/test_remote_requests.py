@@ -13,12 +13,12 @@ import xxhash
 
 from loader_protocol.hashing import digest
 from loader_server.errors import ServerError
-from loader_server.sources.aside import aside
-from loader_server.sources.fetching import IN_FLIGHT
-from loader_server.sources.proxies import export_system_proxies
-from loader_server.sources.storage import Storage
-from loader_server.sources.transient import is_transient
-from loader_server.sources.urls import redact
+from loader_server.runtime.proxies import export_system_proxies
+from loader_server.runtime.subprocesses import run_in_subprocess
+from loader_server.sources.storage.fetching import IN_FLIGHT
+from loader_server.sources.storage.storage import Storage
+from loader_server.sources.storage.transient import is_transient
+from loader_server.sources.storage.urls import redact
 from tests.sources.mock_store import MockStore
 
 both = pytest.mark.parametrize("scheme", ["s3", "http"])
@@ -46,17 +46,17 @@ def folder(store, opened):
     return open_folder
 
 
-def epoch(source, visit, held, indices=None):
+def epoch(source, pass_count, held, indices=None):
     """Reads as a worker does, with `held` for its cache."""
     indices = list(range(source.size)) if indices is None else indices
-    source.refresh(indices, visit)
+    source.refresh(indices, pass_count)
     for index in indices:
-        if index in held and held[index][0] != source.stamp(index):
+        if index in held and held[index][0] != source.file_version(index):
             del held[index]
     source.read_ahead([index for index in indices if index not in held])
     for index in indices:
         if index not in held:
-            held[index] = source.stamp(index), source.read(index)
+            held[index] = source.file_version(index), source.read(index)
     return [held[index][1] for index in indices]
 
 
@@ -75,7 +75,7 @@ def test_all_workers_together_look_a_file_up_once_a_visit(store, folder, scheme,
     epoch(source, 1, held)
     epoch(source, 1, held)
     assert store.take() == ["GET"] * 8
-    aside(lambda: source.refresh(range(8), 2))
+    run_in_subprocess(lambda: source.refresh(range(8), 2))
     epoch(source, 2, held)
     assert store.take() == look_ups
 
@@ -90,26 +90,26 @@ def test_a_rewritten_file_is_seen_from_the_next_visit(store, folder, kind, cache
         date = "http.server.BaseHTTPRequestHandler.date_time_string"
         monkeypatch.setattr(date, lambda _: "Sat, 01 Jan 2000 00:00:00 GMT")
     elif kind == "other driver":
-        monkeypatch.setattr("loader_server.sources.drivers.is_s3", lambda url: False)
+        monkeypatch.setattr("loader_server.sources.storage.drivers.is_s3", lambda url: False)
         monkeypatch.setattr(store, "options", lambda _: {"endpoint_url": store.url, "max_concurrency": 1})
     source = folder("s3" if kind in ("s3", "other driver") else "http", cache=cache)
     keys, held, draw = list(store.files), {}, random.Random(0)
-    for visit in range(1, 10):
-        store.files[draw.choice(keys)] = b"new %d" % visit
+    for pass_count in range(1, 10):
+        store.files[draw.choice(keys)] = b"new %d" % pass_count
         indices = draw.sample(range(8), 5)
         kept = {index: held[index] for index in held if held[index][1] == store.files[keys[index]]}
-        assert epoch(source, visit, held, indices) == [store.files[keys[index]] for index in indices]
+        assert epoch(source, pass_count, held, indices) == [store.files[keys[index]] for index in indices]
         assert all(held[index] is kept[index] for index in kept)
 
 
 @both
 def test_bytes_read_ahead_never_go_under_a_newer_stamp(store, folder, scheme):
     source = folder(scheme, cache="cache")
-    source.stamp(0)
+    source.file_version(0)
     source.read_ahead([0])
     source._remote._fetcher.peek(0)
     store.files["set/a/00.png"] = b"new"
-    aside(lambda: source.refresh([0], 1))
+    run_in_subprocess(lambda: source.refresh([0], 1))
     assert source.read(0) == b"new"
 
 
@@ -118,7 +118,7 @@ def test_saved_stamps_are_the_same_from_a_listing_and_a_read(store, folder):
     read.read(0)
     etag = store.version(b"old 0")["ETag"]
     saved = xxhash.xxh3_64_intdigest(f"5:{digest(etag)}".encode()).to_bytes(8, sys.byteorder)
-    assert listed.stamp(0) == read.stamp(0) == saved
+    assert listed.file_version(0) == read.file_version(0) == saved
 
 
 def test_a_file_that_cannot_be_looked_up_is_read_again(store, folder):

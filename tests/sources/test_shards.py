@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loader_server.errors import ServerError
-from loader_server.sources.tar import TarSpec
+from loader_server.sources.shards.tar import TarSpec
 from tests.kit import REAL_DATA, InProcess, needs_real_data
 
 

@@ -9,7 +9,7 @@ import pytest
 import requests
 import urllib3
 
-from loader_server.sources.transient import is_transient
+from loader_server.sources.storage.transient import is_transient
 
 
 def of_requests(status, text=""):

@@ -8,18 +8,18 @@ from torchvision.transforms import v2
 
 from loader_client.deliver.collate import samples_of
 from loader_protocol.samples import Run
-from loader_server.decode.photo import Decoded
 from loader_server.pipeline.flatten import flatten
 from loader_server.pipeline.packing import Packer
+from loader_server.sample.image import LazyImage
+from loader_server.sample.reader import Decoded
+from loader_server.sample.sample import Sample
 from loader_server.transforms.chain import Chain
 from loader_server.transforms.nesting import count_draws, run
-from loader_server.transforms.picture import Picture
-from loader_server.transforms.scene import Scene
-from loader_server.transforms.table import parse_steps
+from loader_server.transforms.table import parse_transforms
 
 
 def steps_of(*entries, base=Path()):
-    return tuple(parse_steps(list(entries), "transforms", base))
+    return tuple(parse_transforms(list(entries), "transforms", base))
 
 
 def step_of(name, **arguments):
@@ -27,7 +27,7 @@ def step_of(name, **arguments):
 
 
 def scene_of(image, annotations=None):
-    return Scene(Picture.of(Decoded(np.atleast_3d(np.asarray(image)))), annotations)
+    return Sample(LazyImage.of(Decoded(np.atleast_3d(np.asarray(image)))), annotations)
 
 
 def draws_for(count, seed=0):
@@ -35,15 +35,15 @@ def draws_for(count, seed=0):
 
 
 def applied(step, image, draws=None):
-    scene = scene_of(image)
-    step(scene, draws_for(step.draws) if draws is None else draws)
-    return scene.pixels()
+    sample = scene_of(image)
+    step(sample, draws_for(step.draws) if draws is None else draws)
+    return sample.pixels()
 
 
 def annotated(entries, image, annotations, seed=0, base=Path()):
-    scene, steps = scene_of(image, annotations), steps_of(*entries, base=base)
-    run(steps, scene, draws_for(count_draws(steps), seed))
-    return scene
+    sample, steps = scene_of(image, annotations), steps_of(*entries, base=base)
+    run(steps, sample, draws_for(count_draws(steps), seed))
+    return sample
 
 
 def delivered(entries, image, seed=0, base=Path()):

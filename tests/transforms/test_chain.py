@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loader_server.errors import ServerError
-from loader_server.pipeline.leaves import Finished
-from loader_server.transforms.chain import Chain, split_lead
+from loader_server.sample.outputs import Planes
+from loader_server.transforms.chain import Chain, split_prefix
 from tests.kit import AUGMENT, MEAN, NORMALIZE, STD, InProcess, as_tensor, folder_dataset, picture
 from tests.transforms.reference import delivered, draws_for, scene_of, steps_of, twins
 
@@ -29,7 +29,7 @@ EXACT, LEVEL = 1e-5, 1.01 / 255 / min(STD)
 
 def travels_as_uint8(entries):
     chain = Chain(steps_of(*entries))
-    return isinstance(chain(scene_of(IMAGE), draws_for(chain.draws)), Finished)
+    return isinstance(chain(scene_of(IMAGE), draws_for(chain.draws)), Planes)
 
 
 @pytest.mark.parametrize(
@@ -183,8 +183,8 @@ def test_the_cache_changes_no_byte(photos):
         ([RESIZE, {"GaussianBlur": 3}], ["Resize"]),
     ],
 )
-def test_what_is_cached(entries, lead):
-    assert [type(step).__name__ for step in split_lead(steps_of(*entries))[0]] == lead
+def test_what_is_cached(entries, prefix):
+    assert [type(step).__name__ for step in split_prefix(steps_of(*entries))[0]] == prefix
 
 
 def test_no_steps_give_the_image():

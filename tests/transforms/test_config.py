@@ -9,7 +9,7 @@ from torchvision.transforms import v2
 from loader_protocol.hashing import digest
 from loader_server.errors import ServerError
 from loader_server.transforms.nesting import describe
-from loader_server.transforms.table import STEPS
+from loader_server.transforms.table import TRANSFORMS
 from tests.kit import run_python
 from tests.transforms.reference import steps_of
 
@@ -26,16 +26,16 @@ REQUIRED = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(set(STEPS) - {"Views"}))
+@pytest.mark.parametrize("name", sorted(set(TRANSFORMS) - {"Views"}))
 def test_arguments_and_defaults_are_torchvisions(name):
     parameters = inspect.signature(getattr(v2, name)).parameters
-    assert set(STEPS[name].model_fields) == set(parameters)
+    assert set(TRANSFORMS[name].model_fields) == set(parameters)
     needed = {key: REQUIRED[key] for key, p in parameters.items() if p.default is p.empty}
     defaults = {key: p.default for key, p in parameters.items() if p.default is not p.empty}
     assert describe(steps_of({name: needed})) == describe(steps_of({name: needed | defaults}))
     if parameters:
         first = next(iter(parameters))
-        assert (STEPS[name].first_argument or next(iter(STEPS[name].model_fields))) == first
+        assert (TRANSFORMS[name].first_argument or next(iter(TRANSFORMS[name].model_fields))) == first
 
 
 @pytest.mark.parametrize(
@@ -118,9 +118,9 @@ def test_built_in_steps_need_no_torch_and_their_recipe_is_stable(tmp_path):
     script = f"""
         import sys, pathlib, numpy as np
         from loader_protocol.hashing import digest
-        from loader_server.decode.photo import Decoded
-        from loader_server.pipeline.library import Chain, describe, parse_steps
-        from loader_server.transforms.scene import Picture, Scene
+        from loader_server.sample.reader import Decoded
+        from loader_server.pipeline.registry import Chain, describe, parse_steps
+        from loader_server.sample.sample import Picture, Scene
 
         steps = parse_steps({entries}, "", pathlib.Path.cwd())
         chain = Chain(steps)

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from loader_server.errors import ServerError
-from loader_server.transforms import resample
-from loader_server.transforms.table import STEPS
+from loader_server.sample import resample
+from loader_server.transforms.table import TRANSFORMS
 from tests.kit import REAL_DATA, ROOT, InProcess, folder_dataset, needs_real_data, picture
 from tests.transforms.reference import applied, delivered, difference, step_of, twin, twins
 from tests.transforms.tolerances import ROWS, measure
@@ -39,7 +39,7 @@ def test_photos_are_within_tolerance(title):
 
 def test_the_manual_has_every_step_and_tolerance():
     manual = (ROOT / "docs" / "transforms.md").read_text()
-    assert [name for name in STEPS if f"`{name}`" not in manual] == []
+    assert [name for name in TRANSFORMS if f"`{name}`" not in manual] == []
     assert [title for title, row in ROWS.items() if f"| {title} | {row.levels} |" not in manual] == []
 
 
@@ -135,13 +135,13 @@ EVERYTHING = [
 def test_tiny_and_grey_images_pass_every_step(height, width, grey, floats, seed):
     image = picture(height, width, seed).convert("L" if grey else "RGB")
     for entry in EVERYTHING:
-        lead = (
+        prefix = (
             ["ToTensor", {"Pad": {"padding": 0, "fill": 1}}]
             if floats and "RandomSolarize" not in entry
             else []
         )
-        made = delivered([*lead, entry], image, seed)
-        assert len(made) == (1 if grey else 3) and made.dtype == (torch.float32 if lead else torch.uint8)
+        made = delivered([*prefix, entry], image, seed)
+        assert len(made) == (1 if grey else 3) and made.dtype == (torch.float32 if prefix else torch.uint8)
 
 
 @pytest.mark.parametrize(

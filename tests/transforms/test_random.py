@@ -9,9 +9,9 @@ from PIL import Image
 from torchvision.transforms.v2.functional._geometry import _get_inverse_affine_matrix
 
 from loader_server.pipeline.keys import Keys
+from loader_server.sample.sample import Sample
 from loader_server.transforms import blur, colour
 from loader_server.transforms.policies import OPERATIONS, _Policy
-from loader_server.transforms.scene import Scene
 from tests.kit import picture
 from tests.transforms.reference import applied, assert_same_distribution, scene_of, step_of, twin
 
@@ -157,7 +157,7 @@ def test_warps(name, arguments, monkeypatch):
         for p in parameters(name, IMAGE, **arguments)
     ]
     assert_same_distribution(
-        [call[1] for call in calls(monkeypatch, Scene, "warp", name, **arguments)],
+        [call[1] for call in calls(monkeypatch, Sample, "warp", name, **arguments)],
         [_get_inverse_affine_matrix([20, 15], **p, inverted=False) for p in theirs],
     )
 

@@ -8,10 +8,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from loader_server.annotations import mask
-from loader_server.annotations.boxes import Boxes
-from loader_server.annotations.mask import Mask
-from loader_server.transforms import remap, scene
+from loader_server.sample import mask, remap, sample
+from loader_server.sample.boxes import Boxes
+from loader_server.sample.mask import Mask
 from tests.kit import InProcess, folder_dataset, picture
 from tests.transforms.reference import annotated, difference
 
@@ -53,7 +52,7 @@ def test_only_the_crop_is_made_and_no_cache_changes_it(thin, recipe):
     for samples in zip(*passes, strict=True):
         first, *others = (torch.stack(list(sample)) for sample in samples)
         assert first.shape[-1] in (224, 300) and all(torch.equal(first, other) for other in others)
-    assert cached.library.memory.used < 10**6
+    assert cached.registry.memory.used < 10**6
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -109,7 +108,7 @@ def test_deferred_geometry_equals_the_same_done_whole(size, kind, between, again
     whole = annotated(steps, image, Mask(image[..., 0], 255), seed)
     expected = whole.pixels()
     with pytest.MonkeyPatch.context() as patch:
-        for module in (remap, scene, mask):
+        for module in (remap, sample, mask):
             patch.setattr(module, "SMALL_PIXELS", 25)
         assert annotated(steps[:-1], image, None).stretched
         deferred = annotated(steps, image, Mask(image[..., 0], 255), seed)

@@ -51,10 +51,10 @@ def resizing(*kinds):
 
 
 def validation(image, random):
-    scene = scene_of(image)
-    step_of("Resize", size=256)(scene, ())
-    step_of("CenterCrop", size=224)(scene, ())
-    yield scene.pixels(), F.center_crop(F.resize(image, 256), 224)
+    sample = scene_of(image)
+    step_of("Resize", size=256)(sample, ())
+    step_of("CenterCrop", size=224)(sample, ())
+    yield sample.pixels(), F.center_crop(F.resize(image, 256), 224)
 
 
 def aliased(image, random):

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from loader_client.deliver.buffers import Buffers
-from loader_client.deliver.finish import (
+from loader_client.deliver.postprocessing import (
     convert_on_device,
     convert_on_host,
     draw_patches,

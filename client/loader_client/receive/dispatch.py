@@ -16,10 +16,10 @@ import numpy as np
 from loader_client.errors import LoaderError, SampleError
 from loader_client.order import Indices
 from loader_client.receive.bad_samples import BadSamples
-from loader_client.receive.fleet import Fleet
 from loader_client.receive.link import Link
-from loader_client.receive.spread import Pace, owners
-from loader_client.receive.ticket import Ticket
+from loader_client.receive.pending import PendingBatch
+from loader_client.receive.servers import ServerSet
+from loader_client.receive.spread import LatencyTracker, owners
 from loader_protocol.messages import Batch, Cancel, Confirm, Refusal, Request, Welcome
 from loader_protocol.text import printable
 
@@ -38,7 +38,7 @@ class _Doubt(NamedTuple):
 class _Need(NamedTuple):
     """Slots of a ticket that are still to be filled."""
 
-    ticket: Ticket
+    pending: PendingBatch
     slots: Indices
     doubt: _Doubt | None = None
 
@@ -59,10 +59,10 @@ class _Piece:
 
 
 class Dispatcher:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, server_set: ServerSet) -> None:
         self.waited = 0.0
-        self._fleet = fleet
-        self._pace = Pace()
+        self._server_set = server_set
+        self._latency = LatencyTracker()
         self._ids = itertools.count()
         self._turns = itertools.count()
         self._unsent: list[_Need] = []
@@ -71,39 +71,41 @@ class Dispatcher:
         self._bad = BadSamples()
         self._checksums: dict[int, tuple[Indices, int]] = {}
 
-    def submit(self, ticket: Ticket) -> None:
-        self._unsent.append(_Need(ticket, np.arange(len(ticket.positions))))
+    def submit(self, pending: PendingBatch) -> None:
+        self._unsent.append(_Need(pending, np.arange(len(pending.positions))))
 
-    def confirm(self, ticket: Ticket, now: float) -> None:
-        ticket.guess = False
+    def confirm(self, pending: PendingBatch, now: float) -> None:
+        pending.guess = False
         for number, piece in self._pieces.items():
-            if piece.need.ticket is ticket and not piece.lost:
+            if piece.need.pending is pending and not piece.lost:
                 piece.sent = now
                 piece.link.send(Confirm(number))
 
-    def cancel(self, ticket: Ticket) -> None:
-        self._unsent = [need for need in self._unsent if need.ticket is not ticket]
-        for number in [number for number, piece in self._pieces.items() if piece.need.ticket is ticket]:
+    def cancel(self, pending: PendingBatch) -> None:
+        self._unsent = [need for need in self._unsent if need.pending is not pending]
+        for number in [number for number, piece in self._pieces.items() if piece.need.pending is pending]:
             self._withdraw(number)
 
     def answered(self, batch: Batch, now: float) -> None:
         if not (piece := self._pieces.get(batch.id)):
             return
-        ticket, remaining, doubt = piece.need
+        pending, remaining, doubt = piece.need
         if sum(run.count for run in batch.runs) != len(remaining) or any(r.count < 1 for r in batch.runs):
             raise LoaderError(f"The server at {piece.link.address} sent the wrong number of samples.")
         del self._pieces[batch.id]
-        ticket.shared += batch.shared
+        pending.shared += batch.shared
         bad: dict[int, str] = {}
         for run in batch.runs:
             slots, remaining = remaining[: run.count], remaining[run.count :]
             if run.bad:
                 bad[int(slots[0])] = run.bad
             else:
-                if self._bad and not ticket.field_name:
-                    self._bad.mended(ticket.indices[slots])
-                ticket.fill(slots, run)
-        if batch.bad and len(self._fleet.serving()) == 1:  # Among several, one may have lost its storage.
+                if self._bad and not pending.field_name:
+                    self._bad.mended(pending.indices[slots])
+                pending.fill(slots, run)
+        if (
+            batch.bad and len(self._server_set.serving()) == 1
+        ):  # Among several, one may have lost its storage.
             self._bad.add(np.frombuffer(batch.bad, "<i8", len(batch.bad) // 8))
         if bad:
             self._ask_again(piece, bad)
@@ -111,34 +113,34 @@ class Dispatcher:
         if doubt:
             text = f"The server at {doubt.address} fails where another does not: {doubt.reason}"
             self._warn(doubt.address, text)
-        if not ticket.guess:
-            self._pace.answered(piece.link.address, now - piece.sent)
+        if not pending.guess:
+            self._latency.answered(piece.link.address, now - piece.sent)
 
     def refused(self, number: int, refusal: Refusal) -> None:
         if not (piece := self._pieces.pop(number, None)):
             return
         if refusal.code != "sample":
-            self._fail(piece.need.ticket, LoaderError(refusal.message))
+            self._fail(piece.need.pending, LoaderError(refusal.message))
         elif self._may_doubt(piece):
             self._unsent.append(piece.need._replace(doubt=_Doubt(piece.link.address, refusal.message)))
         else:
-            self._fail(piece.need.ticket, SampleError(refusal.message))
+            self._fail(piece.need.pending, SampleError(refusal.message))
 
     def tick(self, now: float) -> None:
-        serving = self._fleet.serving()
-        usable = self._pace.usable(list(serving), now)
+        serving = self._server_set.serving()
+        usable = self._latency.usable(list(serving), now)
         for number, piece in list(self._pieces.items()):
-            address, (ticket, _, doubt) = piece.link.address, piece.need
-            if len(usable) > 1 and address in usable and not ticket.guess:
+            address, (pending, _, doubt) = piece.link.address, piece.need
+            if len(usable) > 1 and address in usable and not pending.guess:
                 others = [other for other in usable if other != address]
-                if self._pace.lags(address, now - piece.sent, others):
-                    self._pace.bench(address, now)
+                if self._latency.lags(address, now - piece.sent, others):
+                    self._latency.bench(address, now)
                     usable = others
             if piece.lost or (address not in usable and self._choices(usable, doubt)):
                 self._withdraw(number)
                 self._unsent.append(piece.need)
-        if self._unsent and usable and self._fleet.started:
-            self._unsent.sort(key=lambda need: (need.ticket.epoch, need.ticket.positions[0]))
+        if self._unsent and usable and self._server_set.started:
+            self._unsent.sort(key=lambda need: (need.pending.epoch, need.pending.positions[0]))
             for need in self._unsent:
                 choices = self._choices(usable, need.doubt) or self._choices(serving, need.doubt) or usable
                 self._send(need, {address: serving[address] for address in choices}, now)
@@ -149,33 +151,33 @@ class Dispatcher:
         return [address for address in addresses if not doubt or address != doubt.address]
 
     def _may_doubt(self, piece: _Piece) -> bool:
-        return not piece.need.doubt and bool(self._fleet.serving().keys() - {piece.link.address})
+        return not piece.need.doubt and bool(self._server_set.serving().keys() - {piece.link.address})
 
     def _ask_again(self, piece: _Piece, bad: dict[int, str]) -> None:
         """All bad slots of an answer go in one request, since a server holds only so many."""
-        ticket, slots = piece.need.ticket, np.array([*bad])
+        pending, slots = piece.need.pending, np.array([*bad])
         if self._may_doubt(piece):
-            self._unsent.append(_Need(ticket, slots, _Doubt(piece.link.address, bad[slots[0]])))
+            self._unsent.append(_Need(pending, slots, _Doubt(piece.link.address, bad[slots[0]])))
             return
         assert piece.welcome and piece.welcome.dataset
-        self._bad.add(ticket.indices[slots])
-        if excess := self._bad.excess(ticket.order, piece.welcome.dataset):
-            self._fail(ticket, SampleError(f"{bad[slots[-1]]} {excess}"))
+        self._bad.add(pending.indices[slots])
+        if excess := self._bad.excess(pending.order, piece.welcome.dataset):
+            self._fail(pending, SampleError(f"{bad[slots[-1]]} {excess}"))
             return
         for slot, reason in bad.items():
-            if ticket.replaced.get(slot, 0) >= _MAX_REPLACEMENTS:
-                self._fail(ticket, SampleError(f"{reason} No good sample was found to replace it."))
+            if pending.replaced.get(slot, 0) >= _MAX_REPLACEMENTS:
+                self._fail(pending, SampleError(f"{reason} No good sample was found to replace it."))
                 return
             self._warn(reason, f"{reason} Another sample takes its place.")
-            ticket.replace(slot)
-        self._unsent.append(_Need(ticket, slots))
+            pending.replace(slot)
+        self._unsent.append(_Need(pending, slots))
 
     def _send(self, need: _Need, servers: dict[str, list[Link]], now: float) -> None:
-        ticket, slots, doubt = need
+        pending, slots, doubt = need
         shares = [slots]
         if len(servers) > 1:
             weights = {a: max(1, link.welcome.loaders) for a, [link, *_] in servers.items() if link.welcome}
-            chosen = owners(ticket.indices[slots], weights)
+            chosen = owners(pending.indices[slots], weights)
             if doubt:  # It stays whole, so that the answer settles the doubt.
                 chosen[:] = chosen[0]
             shares = [slots[chosen == number] for number in range(len(servers))]
@@ -184,12 +186,14 @@ class Dispatcher:
             if len(share):
                 number, link = next(self._ids), lanes[turn % len(lanes)]
                 self._pieces[number] = _Piece(need._replace(slots=share), link, link.welcome, now)
-                keys = (array[share].astype("<i8").tobytes() for array in (ticket.positions, ticket.indices))
+                keys = (
+                    array[share].astype("<i8").tobytes() for array in (pending.positions, pending.indices)
+                )
                 positions, indices = keys
                 link.send(
                     Request(
-                        number, ticket.seed, ticket.epoch, positions, indices,
-                        ticket.field_name, ticket.guess, self.waited, self._checksum(ticket.order),
+                        number, pending.seed, pending.epoch, positions, indices,
+                        pending.field_name, pending.guess, self.waited, self._checksum(pending.order),
                     )
                 )  # fmt: skip
 
@@ -211,6 +215,6 @@ class Dispatcher:
             self._reported.add(subject)
             log.warning("%s", printable(text))
 
-    def _fail(self, ticket: Ticket, error: LoaderError) -> None:
-        self.cancel(ticket)
-        ticket.settle(error)
+    def _fail(self, pending: PendingBatch, error: LoaderError) -> None:
+        self.cancel(pending)
+        pending.settle(error)

@@ -20,10 +20,10 @@ import zmq
 
 from loader_client.errors import LoaderError, LoaderTimeout
 from loader_client.receive.dispatch import Dispatcher
-from loader_client.receive.fleet import Fleet
 from loader_client.receive.link import NO_ANSWER, Link
+from loader_client.receive.pending import PendingBatch
+from loader_client.receive.servers import ServerSet
 from loader_client.receive.target import Target
-from loader_client.receive.ticket import Ticket
 from loader_protocol.addresses import LOCAL
 from loader_protocol.messages import Batch, Beat, DatasetInfo, Refusal, Welcome
 from loader_protocol.text import printable
@@ -43,8 +43,10 @@ class Receiver:
         self._timeout = timeout
         remote = not all(address.startswith(LOCAL) for address in target.addresses)
         self._context = zmq.Context(io_threads=min(4, os.cpu_count() or 1) if remote else 1)
-        self._fleet = Fleet(self._context, target, f"{socket.gethostname()}:{self._pid}#{next(_numbers)}")
-        self._dispatcher = Dispatcher(self._fleet)
+        self._server_set = ServerSet(
+            self._context, target, f"{socket.gethostname()}:{self._pid}#{next(_numbers)}"
+        )
+        self._dispatcher = Dispatcher(self._server_set)
         self._commands: deque[Callable[[], None]] = deque()
         self._bell, self._ear = socket.socketpair()
         self._bell.setblocking(False)
@@ -64,19 +66,19 @@ class Receiver:
         assert self._target.info
         return self._target.info
 
-    def submit(self, ticket: Ticket, waited: float) -> None:
+    def submit(self, pending: PendingBatch, waited: float) -> None:
         self._dispatcher.waited = waited
-        self._post(lambda: self._dispatcher.submit(ticket))
+        self._post(lambda: self._dispatcher.submit(pending))
 
-    def confirm(self, ticket: Ticket) -> None:
-        self._post(lambda: self._dispatcher.confirm(ticket, time.monotonic()))
+    def confirm(self, pending: PendingBatch) -> None:
+        self._post(lambda: self._dispatcher.confirm(pending, time.monotonic()))
 
-    def cancel(self, ticket: Ticket) -> None:
-        self._post(lambda: self._dispatcher.cancel(ticket))
+    def cancel(self, pending: PendingBatch) -> None:
+        self._post(lambda: self._dispatcher.cancel(pending))
 
-    def take(self, ticket: Ticket) -> Any:
-        self._wait(ticket.done)
-        result, ticket.result = ticket.result, None
+    def take(self, pending: PendingBatch) -> Any:
+        self._wait(pending.done)
+        result, pending.result = pending.result, None
         if isinstance(result, Exception):
             try:
                 raise result.with_traceback(None)
@@ -134,18 +136,18 @@ class Receiver:
             self._ended = error
         finally:
             self._commands.clear()  # They refer to this object, so only the collector would free their batches.
-            self._fleet.close()
+            self._server_set.close()
             self._context.term()
             self._ear.close()
 
     def _turn(self) -> None:
         now = time.monotonic()
-        self._fleet.tick(now)
-        self._trouble = self._fleet.trouble()
-        if self._fleet.started:
+        self._server_set.tick(now)
+        self._trouble = self._server_set.trouble()
+        if self._server_set.started:
             self._started.set()
         self._dispatcher.tick(now)
-        links = self._fleet.links
+        links = self._server_set.links
         watched: list[Any] = [self._ear.fileno(), *(each for link in links for each in link.sockets)]
         ready = dict(zmq.zmq_poll([(each, zmq.POLLIN) for each in watched], int(_TICK_SECONDS * 1000)))
         if self._ear.fileno() in ready:
@@ -157,7 +159,7 @@ class Receiver:
             try:
                 self._read(link)
             except LoaderError as error:
-                self._fleet.shun(link, error, time.monotonic())
+                self._server_set.shun(link, error, time.monotonic())
             if link.sockets and link.sockets[1] in ready:
                 link.watch(time.monotonic())
 
@@ -170,8 +172,8 @@ class Receiver:
                 case Refusal(id=int(number)):
                     self._dispatcher.refused(number, message)
                 case Refusal():
-                    self._fleet.refused(link, message, now)
+                    self._server_set.refused(link, message, now)
                 case Welcome():
-                    self._fleet.welcomed(link, message, now)
+                    self._server_set.welcomed(link, message, now)
                 case Beat():
-                    self._fleet.learn(link, message.members)
+                    self._server_set.learn(link, message.members)

@@ -26,7 +26,7 @@ def owners(indices: Indices, weights: dict[str, int]) -> Indices:
 
 
 @dataclass
-class Pace:
+class LatencyTracker:
     """How fast each server answers, and which are benched for lagging badly."""
 
     _seconds: dict[str, float] = field(default_factory=dict)

@@ -1,0 +1,67 @@
+"""`loader-server check`."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import click
+
+from loader_server.cli.check.audit import Audit, Findings
+from loader_server.cli.options import chosen, config_option, datasets_argument, workers_option
+from loader_server.cli.parallel_map import open_registry
+from loader_server.cli.terminal import progress, say
+from loader_server.config.reader import read_config
+
+_CLASSES_SHOWN = 20
+
+
+@click.command("check")
+@datasets_argument
+@config_option
+@workers_option
+@click.option("--all-classes", is_flag=True, help=f"List every class, even above {_CLASSES_SHOWN}.")
+def command(names: tuple[str, ...], path: str, workers: str | None, all_classes: bool) -> None:
+    """Read every sample, and name the bad ones.
+
+    Each image is decoded whole and strictly, then put through its transforms. Class counts and sizes are
+    reported too. The exit code is 1 if any sample is bad.
+    """
+    config = read_config(path, workers=workers)
+    registry, bad = open_registry(config), 0
+    for name in chosen(config, names):
+        dataset = registry.dataset(name)
+        audit, size = Audit(dataset, config.settings), dataset.source.size
+        with progress(name, size) as advance:
+            findings = audit.run(advance)
+        say(f"{name}: {size:,} samples, {len(findings.bad) or 'none'} bad")
+        for line in [*_classes(audit.class_counts(), all_classes), *_sizes(findings)]:
+            say(f"  {line}")
+        for index in sorted(findings.bad):
+            say(f"  bad: {findings.bad[index].removeprefix(f'{name}: ').rstrip()}")
+        bad += len(findings.bad)
+    if bad:
+        raise click.ClickException(f"Bad samples: {bad:,}. Fix or remove them.")
+
+
+def _classes(counts: dict[str, int], everything: bool) -> Iterator[str]:
+    if not counts:
+        return
+    shown, note = list(counts.items()), ""
+    if len(shown) > _CLASSES_SHOWN and not everything:
+        ranked, half = Counter(counts).most_common(), _CLASSES_SHOWN // 2
+        shown, note = ranked[:half] + ranked[-half:], f", of which the {half} largest and {half} smallest"
+    yield f"classes: {len(counts):,}{note}"
+    width = len(f"{max(counts.values()):,}")
+    yield from (f"  {count:>{width},}  {name}" for name, count in shown)
+
+
+def _sizes(findings: Findings) -> Iterator[str]:
+    if sizes := sorted(findings.stored.elements(), key=lambda size: size[0] * size[1]):
+        least, middle, most = ("{} x {}".format(*sizes[at]) for at in (0, len(sizes) // 2, -1))
+        spread = f"smallest {least}, median {middle}, largest {most}"
+        yield f"images (width x height): {spread if len(findings.stored) > 1 else f'all {least}'}"
+    shapes = [str(list(shape)) for shape, _ in findings.made.most_common()]
+    if len(shapes) == 1:
+        yield f"after the transforms: all {shapes[0]}"
+    elif shapes:
+        yield f"after the transforms: {len(shapes):,} shapes, such as {shapes[0]} and {shapes[1]}"
+        yield "  To be stacked into batches, they need a crop or a Resize to a height and width."

@@ -1,0 +1,86 @@
+"""`loader-server preview`."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from loader_protocol.messages import MAX_BATCH, MAX_INDEX
+from loader_protocol.text import printable
+from loader_server.cli.options import chosen, config_option
+from loader_server.cli.terminal import say
+from loader_server.config.reader import read_config
+from loader_server.errors import ServerError
+from loader_server.transforms.table import parse_transforms
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_FORMATS = (".png", ".jpg", ".jpeg", ".webp")
+
+
+def _number(name: str, least: int, most: int, default: int | None, text: str) -> Callable[[F], F]:
+    kind = click.IntRange(least, most)
+    return click.option(name, type=kind, metavar="N", default=default, show_default=True, help=text)
+
+
+@click.command("preview")
+@click.argument("name", required=False, metavar="[DATASET]")
+@config_option
+@click.option("--out", "-o", type=Path, metavar="FILE", default="preview.png", show_default=True)
+@click.option("--seed", type=int, metavar="N", default=0, show_default=True, help="The RemoteDataset's seed.")
+@_number("--epoch", 0, MAX_INDEX - 2, 0, "Counted from 0.")
+@_number("--step", 0, MAX_INDEX, 0, "Counted from 0 in each epoch.")
+@_number("--batch-size", 1, MAX_BATCH, 16, "On each rank.")
+@_number("--world-size", 1, MAX_BATCH, 1, "The number of ranks.")
+@_number("--rank", 0, MAX_BATCH, None, "Show this rank's batch alone.")
+@click.option("--shuffle/--no-shuffle", default=True, show_default=True, help="As the RemoteDataset has it.")
+@click.option("--drop-last", is_flag=True, help="As the RemoteDataset has it.")
+def command(name: str | None, path: str, out: Path, **place: Any) -> None:
+    """Draw a batch as the model gets it.
+
+    Give the seed, epoch, step, batch size and world size of a run, and you see exactly that batch, with its
+    augmentation, masks, boxes and file names. DATASET is the config's first unless named.
+
+    \b
+    Example, for a loss spike:
+      loader-server preview train --epoch 12 --step 340 --batch-size 64
+    """
+    if place["rank"] is not None and place["rank"] >= place["world_size"]:
+        raise click.UsageError(f"--rank must be below --world-size, which is {place['world_size']}.")
+    if not -(2**63) <= place["seed"] < 2**64:
+        raise click.UsageError("--seed must fit in 64 bits.")
+    if out.suffix.lower() not in _FORMATS:
+        raise click.UsageError(f"--out must end in one of {', '.join(_FORMATS)}.")
+    config = read_config(path)
+    name = chosen(config, [name] if name else [])[0]
+    steps = parse_transforms(
+        config.settings.datasets[name].transforms, f"datasets.{name}.transforms", config.base
+    )
+
+    # Importing torch takes seconds, which --help and a typing mistake should not cost.
+    from loader_server.cli.preview import captions
+    from loader_server.cli.preview.fetch import Moment, fetch
+    from loader_server.cli.preview.parts import conversions, find_parts
+    from loader_server.cli.preview.sheet import Card, draw_sheet
+
+    moment = Moment(**place)
+    samples, classes = fetch(config, name, moment)
+    shared = os.path.dirname(os.path.commonprefix([each.name for each in samples]))  # noqa: RUF071
+    cards, lines = [], ["rank\tindex\tfile\tlabel"]
+    for each in samples:
+        parts = find_parts(each.sample, conversions(steps))
+        label = captions.label(parts, classes)
+        lines.append(f"{each.rank}\t{each.number}\t{each.name}\t{label}")
+        cards.append(Card(parts, printable(label), printable(each.name.removeprefix(shared).lstrip("/"))))
+    if not any(card.parts.images for card in cards):
+        raise ServerError(f"This step of {name} holds no image to draw.")
+    try:
+        draw_sheet(printable(captions.title(name, moment)), cards, list(map(printable, classes))).save(
+            out, quality=90
+        )
+    except OSError as error:
+        raise ServerError(f"Cannot write {out}: {error.strerror or error}.") from None
+    say("\n".join(lines))
+    say(f"Wrote {out}", err=True)

@@ -1,0 +1,109 @@
+"""Draws samples side by side, each with its masks, boxes, label and name."""
+
+import colorsys
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
+
+from loader_server.cli.preview.parts import Parts
+from loader_server.sample.reader import Pixels
+
+_SMALLEST, _LARGEST = 128, 320
+_MOST_PIXELS = 40_000_000
+_WIDTH = 1100
+_GAP, _SEAM, _TAG, _LINE, _TITLE = 10, 2, 14, 16, 34
+_INK, _FAINT, _PAPER = "#111111", "#5f6670", "white"
+_IGNORED = 255
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+@dataclass
+class Card:
+    parts: Parts
+    label: str
+    name: str
+
+
+def draw_sheet(title: str, cards: Sequence[Card], classes: Sequence[str]) -> Image.Image:
+    views = max(len(card.parts.images) for card in cards)
+    shapes = [image.shape[:2] for card in cards for image in card.parts.images]
+    longest = max(map(max, shapes))
+    side = min(max(longest, _SMALLEST), _LARGEST, math.isqrt(_MOST_PIXELS // (len(cards) * views)))
+    high = max(1, round(side * max(height / max(height, width) for height, width in shapes)))
+    across, down = views * (side + _SEAM) - _SEAM + _GAP, high + 2 * _LINE + 4 + _GAP
+    rows = math.ceil(len(cards) / max(_WIDTH // across, math.ceil((len(cards) * down / across) ** 0.5)))
+    columns = math.ceil(len(cards) / rows)
+    heading, font = ImageFont.load_default(15), ImageFont.load_default(12)
+    width = max(columns * across + _GAP, int(heading.getlength(title)) + 2 * _GAP)
+    sheet = Image.new("RGB", (width, _TITLE + rows * down), _PAPER)
+    pen = ImageDraw.Draw(sheet)
+    pen.text((_GAP, 8), title, _INK, heading)
+    for number, card in enumerate(cards):
+        x, y = _GAP + number % columns * across, _TITLE + number // columns * down
+        for view, pixels in enumerate(card.parts.images):
+            scale = side / max(max(image.shape[:2]) for image in card.parts.images)  # Small views stay small.
+            tile = _tile(pixels, card.parts if view == 0 else Parts(), scale, classes)
+            sheet.paste(tile, (x + view * (side + _SEAM), y + high - tile.height))
+        pen.text((x, y + high + 3), _fitted(card.label, font, across - _GAP, keep_end=False), _INK, font)
+        pen.text(
+            (x, y + high + 3 + _LINE), _fitted(card.name, font, across - _GAP, keep_end=True), _FAINT, font
+        )
+    return sheet
+
+
+def class_name(label: int, classes: Sequence[str]) -> str:
+    return classes[label] if 0 <= label < len(classes) else str(label)
+
+
+def colour(label: int) -> tuple[int, ...]:
+    """Neighbouring labels get far-apart hues."""
+    parts = (1, 1, 1) if label == _IGNORED else colorsys.hsv_to_rgb(label * _GOLDEN % 1, 0.65, 1)
+    return tuple(round(255 * part) for part in parts)
+
+
+def _tile(pixels: Pixels, parts: Parts, scale: float, classes: Sequence[str]) -> Image.Image:
+    height, width = pixels.shape[:2]
+    size = max(1, round(width * scale)), max(1, round(height * scale))
+    resampling = Image.Resampling.NEAREST if scale >= 2 else Image.Resampling.LANCZOS
+    tile = Image.fromarray(pixels).resize(size, resampling)
+    boxes = parts.boxes or ()
+    labels = parts.labels or range(max(len(boxes), len(parts.instances)))
+    if parts.mask is not None:
+        for label in np.unique(parts.mask[parts.mask != 0]).tolist():
+            _tint(tile, parts.mask == label, label)
+    for instance, label in zip(parts.instances, labels, strict=False):
+        _tint(tile, instance != 0, label)
+    pen, font = ImageDraw.Draw(tile), ImageFont.load_default(11)
+    corners = {}
+    for box, label in sorted(zip(boxes, labels, strict=False), key=lambda pair: pair[0][2] - pair[0][0]):
+        (left, right), (top, bottom) = (sorted(edge * scale for edge in box[axis::2]) for axis in (0, 1))
+        pen.rectangle((left, top, right, bottom), outline=colour(label), width=2)
+        corners[label] = left, top
+    # Only the widest box of a class is named, since tags would hide a crowd. The others have its colour.
+    for label, (left, top) in corners.items() if parts.labels else ():
+        text = " ".join(class_name(label, classes)[:40].split())
+        length = font.getlength(text) + 5
+        left, top = max(0, min(left, tile.width - length)), max(0, top - _TAG)
+        pen.rectangle((left, top, left + length, top + _TAG), colour(label))
+        pen.text((left + 3, top), text, _INK, font)
+    return tile
+
+
+def _tint(tile: Image.Image, where: NDArray[Any], label: int) -> None:
+    half = Image.fromarray(where.astype(np.uint8) * 128).resize(tile.size, Image.Resampling.NEAREST)
+    tile.paste(colour(int(label)), mask=half)
+
+
+def _fitted(text: str, font: Any, width: int, keep_end: bool) -> str:
+    whole = " ".join(text.split())
+    kept = whole[-width:] if keep_end else whole[:width]
+    while True:
+        shown = whole if kept == whole else f"...{kept}" if keep_end else f"{kept}..."
+        if not kept or font.getlength(shown) <= width:
+            return shown
+        kept = kept[1:] if keep_end else kept[:-1]

@@ -1,0 +1,243 @@
+"""Builds every dataset of a config: its source, its transforms, and the caches that they share."""
+
+import ctypes
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import cv2
+from PIL import features
+
+from loader_protocol.messages import MAX_INDEX, DatasetInfo
+from loader_protocol.report import CacheReport
+from loader_protocol.text import suggest
+from loader_server.cache.index import CacheIndex
+from loader_server.cache.memory import MemoryCache
+from loader_server.cache.store import Store
+from loader_server.config.edits import find_edit
+from loader_server.config.identity import identity
+from loader_server.config.model import Config
+from loader_server.decode.self_check import check_window_decoder
+from loader_server.errors import ServerError
+from loader_server.pipeline.images import ImagePipeline
+from loader_server.pipeline.pipeline import FieldPipeline, Pipeline, SamplePipeline
+from loader_server.pipeline.reading import Reader
+from loader_server.pipeline.results import DatasetSummary, Inspected
+from loader_server.pipeline.retries import Retries
+from loader_server.runtime.inputs.listings import count_changes
+from loader_server.runtime.inputs.recorder import Recorder
+from loader_server.runtime.inputs.records import Inputs
+from loader_server.runtime.open_files import reopened_after_fork
+from loader_server.sample import resample
+from loader_server.sources.base import Context, ImageSource, SampleSource, Source
+from loader_server.sources.labels.classes import check_splits
+from loader_server.sources.python import PythonSpec
+from loader_server.sources.storage.listing import EXTENSIONS, is_image
+from loader_server.sources.table import parse_source
+from loader_server.sources.versions import FileVersions
+from loader_server.transforms.chain import Chain, split_prefix
+from loader_server.transforms.nesting import describe
+from loader_server.transforms.table import parse_transforms
+
+_USER_CODE = "user code"
+"""Modules are imported once, and may remember what they read. So all user code shares one set of inputs."""
+_COMPARED_FILES = 64
+
+
+@dataclass
+class Dataset:
+    source: Source
+    makers: dict[str, Pipeline]
+    """By field. The samples themselves are under ""."""
+    summary: DatasetSummary
+
+
+class DatasetRegistry:
+    """Checks all sections at once, so that a typing mistake does not wait for an index to be built."""
+
+    def __init__(
+        self, config: Config, memory: MemoryCache | None = None, earlier: Mapping[str, Inputs] | None = None
+    ) -> None:
+        """`earlier` holds each dataset's inputs from a build that this one must repeat."""
+        cv2.setNumThreads(0)  # A worker has one compute thread, and the fork server must have no others.
+        check_window_decoder()
+        self.counts = CacheReport()
+        self.memory = memory
+        self._config = config
+        self._cache_dir = Path(folder) if (folder := config.settings.cache.dir) else None
+        self._earlier = earlier or {}
+        self._replayed = Inputs.union(self._earlier.values())
+        self._inputs: defaultdict[str, Inputs] = defaultdict(Inputs)
+        self._owners: dict[str, set[str]] = {}
+        """For each source, the keys of `_inputs` that it depends on."""
+        self._specs, self._transforms, self._chains = {}, {}, {}
+        for name, section in config.settings.datasets.items():
+            self._specs[name] = parse_source(section.source, f"datasets.{name}.source", config.base)
+            with self._recording(_USER_CODE):
+                where = f"datasets.{name}.transforms"
+                self._transforms[name] = parse_transforms(section.transforms, where, config.base)
+            with _blaming(name):
+                self._chains[name] = Chain(split_prefix(self._transforms[name])[1])
+        self._sources: dict[str, Source | None] = {}
+        self._datasets: dict[str, Dataset] = {}
+        self._file_versions: dict[Source, FileVersions] = {}
+        self._stores: dict[Source, Store] = {}
+        self._caches: dict[tuple[Source, str], CacheIndex] = {}
+
+    def source(self, name: str) -> Source:
+        """Datasets with equal `source:` sections share one."""
+        if name not in self._specs:
+            raise ServerError(f"There is no dataset {name!r}. {suggest(name, self._specs)}")
+        key = self._specs[name].identity
+        if key not in self._sources:
+            self._sources[key] = None
+            try:
+                self._sources[key] = self._open(name)
+            except ServerError:
+                del self._sources[key]
+                raise
+        if (source := self._sources[key]) is None:
+            raise ServerError(f"the source of {name!r} depends on itself.")
+        return source
+
+    def dataset(self, name: str) -> Dataset:
+        if name not in self._datasets:
+            if not self._datasets and not self._earlier:
+                check_splits(self._specs, self.source)
+            self._datasets[name] = self._build(name)
+        return self._datasets[name]
+
+    def inputs(self, name: str) -> Inputs:
+        if name in self._earlier:
+            return self._earlier[name]
+        return Inputs.union(self._inputs[owner] for owner in sorted(self._owners_of(name)))
+
+    def inspect(self, name: str) -> Inspected:
+        """What a new trainer must be told. `name` may be that of a dataset which an edit has added."""
+        inputs = self.inputs(name) if name in self._specs else Inputs()
+        added, removed, example = count_changes(inputs.listings.values(), EXTENSIONS)
+        warning = (
+            f"{name}: {added:,} file(s) were added and {removed:,} removed since the server listed them, such "
+            f"as {example}. It serves the list that it made then: restart it to use the files as they are now."
+        )
+        return Inspected(find_edit(self._config, name, inputs), warning if example else "")
+
+    def _open(self, name: str) -> Source:
+        spec, config = self._specs[name], self._config
+        owner = _USER_CODE if isinstance(spec, PythonSpec) else spec.identity
+        owners = self._owners[spec.identity] = {owner}
+
+        def source_of(other: str) -> Source:
+            source = self.source(other)
+            owners.update(self._owners[self._specs[other].identity])
+            return source
+
+        context = Context(
+            name, config.base, self._cache_dir, config.settings.datasets, self._specs, source_of
+        )
+        with _blaming(name), self._recording(owner):
+            source = spec.open(context)
+            if not 0 < source.size <= MAX_INDEX // 2:
+                raise ServerError(f"it has {source.size:,} samples; 1 to {MAX_INDEX // 2:,} can be served.")
+        return source
+
+    def _owners_of(self, name: str) -> set[str]:
+        runs_user_code = any(transform.runs_user_code for transform in self._transforms[name])
+        return self._owners[self._specs[name].identity] | ({_USER_CODE} if runs_user_code else set())
+
+    @contextmanager
+    def _recording(self, owner: str) -> Iterator[None]:
+        def is_no_input(path: str) -> bool:
+            if owner != _USER_CODE:  # A source looks at some images, but serves each as it then is.
+                return is_image(path) or bool(self._cache_dir and Path(path).is_relative_to(self._cache_dir))
+            # Libraries keep their settings, and tokens that rotate, in hidden folders at home.
+            return Path(path).is_relative_to(Path.home()) and _is_hidden(Path(path), self._config.base)
+
+        with Recorder(self._inputs[owner], is_no_input, self._replayed).running():
+            if owner == _USER_CODE:
+                with reopened_after_fork():
+                    yield
+            else:
+                yield
+
+    def _build(self, name: str) -> Dataset:
+        source, transforms, options = (
+            self.source(name),
+            self._transforms[name],
+            self._config.settings.datasets[name],
+        )
+        makers: dict[str, Pipeline] = {field: FieldPipeline(get) for field, get in source.fields().items()}
+        read = self._inputs[_USER_CODE].files.values() if _USER_CODE in self._owners_of(name) else ()
+        code = sorted(file.digest for file in read if file.path.endswith(".py"))
+        files = [file for file in read if not file.path.endswith(".py")][:_COMPARED_FILES]
+        info = DatasetInfo(
+            name, source.size, source.fingerprint, source.content(),
+            identity(describe(transforms), options.model_dump(exclude={"source", "transforms"}), code),
+            _libraries(),
+            list(source.classes), list(source.category_ids), list(makers),
+            random=isinstance(source, SampleSource) or self._chains[name].draws > 0,
+            files={os.path.relpath(f.path, self._config.base): f.digest or str(f.version[0]) for f in files},
+            former_fingerprint=source.former_fingerprint,
+            max_bad=options.max_bad,
+        )  # fmt: skip
+        with _blaming(name):
+            makers[""] = self._maker(name, source)
+        _give_back_heap()
+        has_state = isinstance(source, SampleSource)
+        return Dataset(source, makers, DatasetSummary(info, source.min_chunk, has_state, source.persistent))
+
+    def _maker(self, name: str, source: Source) -> Pipeline:
+        options = self._config.settings.datasets[name]
+        attempt = Retries(name, source.name, self._config.settings.sample_timeout / 3)
+        if isinstance(source, SampleSource):
+            if self._transforms[name]:
+                raise ServerError("this source makes finished samples. Give its Dataset the transforms.")
+            return SamplePipeline(source, attempt)
+        assert isinstance(source, ImageSource)
+        prefix = split_prefix(self._transforms[name])[0]
+        if self._cache_dir and source not in self._stores:
+            source.make_versions_last()
+            self._stores[source] = Store(self._cache_dir, source.size, source.name)
+        if source not in self._file_versions:
+            self._file_versions[source] = FileVersions(source)
+        key = source, identity(describe(prefix), options.exif, options.max_pixels)
+        if self.memory and key not in self._caches:
+            self._caches[key] = CacheIndex(self.memory, source.size)
+        reader = Reader(source, options, self._stores.get(source), self.counts)
+        return ImagePipeline(
+            reader, self._file_versions[source], prefix, self._chains[name], self._caches.get(key), attempt
+        )
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ServerError as error:
+        if str(error).startswith("datasets."):
+            raise
+        raise ServerError(f"datasets.{name}: {error}") from None
+
+
+def _is_hidden(path: Path, base: Path) -> bool:
+    """Whether the way from the config's folder to the file leads into a hidden folder."""
+    return any(part[0] == "." and part != ".." for part in Path(os.path.relpath(path, base)).parts)
+
+
+def _give_back_heap() -> None:
+    """glibc would keep what building a large index has freed, which is about as much as the index."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def _libraries() -> str:
+    resizer = f"cykooz.resizer {version('cykooz.resizer')}" if resample.HAS_SIMD else "no SIMD resizer"
+    jpeg = features.version("libjpeg_turbo") or features.version("jpg")
+    return (
+        f"loader-server {version('loader-server')}, Pillow {version('pillow')}, libjpeg {jpeg}, "
+        f"OpenCV {cv2.__version__}, {resizer}"
+    )

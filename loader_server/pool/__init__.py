@@ -1,1 +1,0 @@
-"""The loader processes, the template that they are forked from, and the front's side of both."""

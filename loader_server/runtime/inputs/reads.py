@@ -1,0 +1,48 @@
+"""Which files the user's code read to make some samples, and so whether those samples are still current."""
+
+import contextlib
+from collections.abc import Iterator
+
+import psutil
+
+from loader_server.runtime.inputs import opens
+from loader_server.runtime.inputs.recorder import is_data
+from loader_server.runtime.inputs.records import Version, file_version
+
+_OWN_READS = 1024
+"""Bytes that asking for the count of bytes adds to it."""
+
+
+class Reads:
+    def __init__(self) -> None:
+        self.latest = ""
+        self._versions: dict[str, Version] = {}
+        self._complete = False
+
+    @contextlib.contextmanager
+    def tracking(self) -> Iterator[None]:
+        """Code in C opens files unseen. That shows as more bytes read than the known files hold."""
+        known = _OWN_READS
+
+        def hear(path: str, use: opens.Use) -> None:
+            nonlocal known
+            if use != "write":
+                version = file_version(path)
+                known += max(0, version[0])
+                if is_data(path):
+                    self._versions.setdefault(path, version)
+                    self.latest = path
+
+        before = _bytes_read()
+        with opens.listening(hear):
+            yield
+        self._complete = before is not None and (_bytes_read() or 0) - before <= known
+
+    def are_current(self) -> bool:
+        return self._complete and all(file_version(path) == then for path, then in self._versions.items())
+
+
+def _bytes_read() -> int | None:
+    with contextlib.suppress(AttributeError, psutil.Error):  # macOS does not count them.
+        return int(psutil.Process().io_counters().read_chars)
+    return None

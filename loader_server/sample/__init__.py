@@ -1,0 +1,1 @@
+"""A sample and the types of its fields."""

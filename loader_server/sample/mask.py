@@ -1,0 +1,114 @@
+"""Masks, whose values are never blended."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from loader_server.errors import ServerError
+from loader_server.sample.field import Field, Sides
+from loader_server.sample.reader import Region, cut
+from loader_server.sample.remap import SMALL_PIXELS, Remap, stretches
+from loader_server.sample.warp import Matrix, warp
+
+Planes = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Mask(Field):
+    planes: Planes
+    """Height x width, or a stack of such. uint8, or int32 for numbers that need it."""
+    fill: int = 0
+    pending: Remap | None = None
+    """What has yet to be done to `planes`. It waits while the result would be large and thin."""
+
+    @property
+    def values(self) -> Planes:
+        if not self.pending:
+            return self.planes
+        stack = np.moveaxis(self.planes.reshape(-1, *self.planes.shape[-2:]), 0, -1)
+        moved = self.pending.apply(lambda window: cut(stack, window), (self.fill,))
+        return np.ascontiguousarray(np.moveaxis(moved, -1, 0)).reshape(
+            *self.planes.shape[:-2], *moved.shape[:2]
+        )
+
+    def _after(self, remap: Remap) -> Self:
+        waiting = replace(self, pending=remap)
+        return waiting if remap.height * remap.width > SMALL_PIXELS else waiting._holding(waiting.values)
+
+    def _holding(self, values: Planes) -> Self:
+        return type(self)(values, self.fill)
+
+    def crop(self, window: Region) -> Self:
+        if self.pending:
+            return self._after(self.pending.crop(window))
+        top, left, height, width = window
+        return self._holding(self.values[..., top : top + height, left : left + width])
+
+    def resize(self, height: int, width: int) -> Self:
+        rows, columns = self.planes.shape[-2:]
+        if self.pending or stretches((rows, columns), (height, width)):
+            return self._after((self.pending or Remap(rows, columns)).resize(height, width))
+        picked = self.values[..., _nearest(rows, height), :]
+        if picked.ndim == 2:  # NumPy picks whole rows much faster than single values.
+            return self._holding(cv2.transpose(cv2.transpose(picked)[_nearest(columns, width)]))
+        return self._holding(picked.take(_nearest(columns, width), -1))
+
+    def flip(self, horizontal: bool) -> Self:
+        if self.pending:
+            return self._after(self.pending.flip(horizontal))
+        if horizontal and self.planes.ndim == 2:  # NumPy is slow to copy bytes backwards.
+            return self._holding(cv2.flip(self.values, 1))
+        return self._holding(np.flip(self.values, -1 if horizontal else -2))
+
+    def pad(self, sides: Sides, mode: Any) -> Self:
+        left, top, right, bottom = sides
+        rows, columns = self.planes.shape[-2:]
+        if self.pending or stretches((rows, columns), (top + rows + bottom, left + columns + right)):
+            return self._after((self.pending or Remap(rows, columns)).pad(sides, mode))
+        widths = [(0, 0), (top, bottom), (left, right)][-self.planes.ndim :]
+        options: Any = {"constant_values": self.fill} if mode == "constant" else {}
+        return self._holding(np.pad(self.values, widths, mode, **options))
+
+    def warp(self, matrix: Matrix, height: int, width: int) -> Self:
+        planes = self.values
+        planes = planes.reshape(-1, *planes.shape[-2:])
+        if planes.dtype != np.uint8:  # OpenCV warps no int32.
+            planes = planes.astype(np.float32)
+        moved = [warp(plane, matrix, height, width, "nearest", (self.fill,)) for plane in planes]
+        shape = (*self.planes.shape[:-2], height, width)
+        return self._holding(np.array(moved, self.planes.dtype).reshape(shape))
+
+    def to_torchvision(self) -> Any:
+        from torchvision import tv_tensors
+
+        return tv_tensors.Mask(self.values.copy())
+
+    def from_torchvision(self, transformed: Any, height: int, width: int) -> Self:
+        values = np.asarray(transformed)
+        if self.planes.ndim == 2 and values.shape[:-2] == (1,):
+            values = values[0]
+        if values.ndim != self.planes.ndim or values.shape[-2:] != (height, width):
+            raise ServerError(
+                f"is {width} x {height} after a transform that left its mask with the shape {values.shape}."
+            )
+        whole = values.astype(np.int32)
+        if not np.array_equal(whole, values):
+            raise ServerError("has fractions in its mask after a transform. Resample masks with nearest.")
+        return self._holding(narrowest(whole, self.fill))
+
+
+def narrowest(values: Planes, fill: int) -> Planes:
+    fits = values.min(initial=fill) >= 0 and values.max(initial=fill) <= 255
+    return values.astype(np.uint8 if fits else np.int32)
+
+
+@functools.lru_cache(maxsize=1024)
+def _nearest(length: int, resized: int) -> NDArray[np.intp]:
+    """The pixel under each new pixel's centre. Summed step by transform, as Pillow does, so that ties agree."""
+    steps = np.full(resized, length / resized)
+    steps[0] /= 2
+    return steps.cumsum().astype(np.intp)

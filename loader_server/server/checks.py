@@ -1,0 +1,44 @@
+"""Whether a peer's greeting or request can be served."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from loader_protocol.messages import MAX_BATCH, MAX_INDEX, MAX_PENDING, DatasetInfo, Hello, Refusal, Request
+from loader_server.server.state import Client
+from loader_server.workers.messages import INDEX_BITS
+
+
+def has_room(trainer: str, clients: Collection[Client], max_clients: int, lanes: int) -> bool:
+    trainers = {trainer, *(client.trainer for client in clients)}
+    return len(trainers) <= max_clients and len(clients) < max_clients * lanes
+
+
+def choose_dataset(hello: Hello, names: Collection[str]) -> str | Refusal:
+    if hello.dataset is None and len(names) > 1:
+        return Refusal("dataset", f"The server has several datasets, so name one: {', '.join(names)}.")
+    return next(iter(names)) if hello.dataset is None else hello.dataset[:1000]
+
+
+def read_keys(request: Request, client: Client, info: DatasetInfo) -> list[int] | Refusal:
+    def refusal(problem: str) -> Refusal:
+        return Refusal("invalid", f"The server refuses a request: {problem}.", request.id)
+
+    count, odd = divmod(len(request.positions), 8)
+    if odd or not 0 < count <= MAX_BATCH or len(request.indices) != len(request.positions):
+        return refusal(f"it must hold 1 to {MAX_BATCH:,} positions, and as many indices")
+    if request.id in client.jobs:
+        return refusal("its id is in use")
+    if len(client.jobs) + client.unsent >= MAX_PENDING:
+        return refusal(f"{MAX_PENDING} are waiting already")
+    if request.field and request.field not in info.fields:
+        return refusal(f"{info.name} has no field {request.field!r:.100}")
+    positions, indices = np.frombuffer(request.positions, "<i8"), np.frombuffer(request.indices, "<i8")
+    if not 0 <= request.epoch < MAX_INDEX:
+        return refusal(f"its epoch must be from 0 to {MAX_INDEX - 1}")
+    if positions[0] < 0 or positions[-1] >= MAX_INDEX or (positions[1:] <= positions[:-1]).any():
+        return refusal(f"its positions must rise, from 0 to at most {MAX_INDEX - 1}")
+    if indices.min() < 0 or indices.max() >= info.size:
+        return refusal(f"the indices of {info.name} run from 0 to {info.size - 1}")
+    keys: list[int] = (positions << INDEX_BITS | indices).tolist()
+    return keys

@@ -1,0 +1,107 @@
+"""Starting a server from Python."""
+
+import atexit
+import dataclasses
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, Self
+
+from loader_protocol.addresses import SOCKET_DIR_VARIABLE
+from loader_protocol.report import Report
+from loader_server.config.model import Config
+from loader_server.config.reader import ConfigSource, read_config
+from loader_server.errors import ServerError
+from loader_server.server.probe import ask_report
+
+_STOP_SECONDS = 10
+
+
+def start(config: ConfigSource, *, workers: int | None = None, address: str | None = None) -> "Server":
+    """Start a server for a config file or a dict, and return once it is ready.
+
+    It runs until `close()`, or until this process ends. Ctrl-C in a terminal or notebook does not reach it.
+    """
+    return Server(read_config(config, workers=workers, address=address))
+
+
+class Server:
+    """A handle on a server that this process started."""
+
+    address: str
+    """Its private local socket."""
+    addresses: list[str]
+    """That, and then its TCP address if it has one."""
+    socket_dir: Path
+    """Trainers that have this as LOADER_SERVER_SOCKET_DIR find the server by its config file."""
+
+    def __init__(self, config: Config) -> None:
+        self._owner = os.getpid()
+        parent = Path(os.environ.get(SOCKET_DIR_VARIABLE) or "/tmp").expanduser()
+        parent.mkdir(parents=True, exist_ok=True)
+        self.socket_dir = Path(tempfile.mkdtemp(prefix="loader-", dir=parent.absolute()))
+        reading, writing = os.pipe()
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "loader_server.server.child", str(self._owner), str(writing)],
+            stdin=subprocess.PIPE,
+            pass_fds=[writing],
+            start_new_session=True,
+            # The user's modules should be as importable there as they are here.
+            env={
+                **os.environ,
+                "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
+            },
+        )
+        os.close(writing)
+        atexit.register(self.close)
+        try:
+            self.addresses = self._await_ready(config, reading).addresses
+        except BaseException:
+            self.close()
+            raise
+        self.address = self.addresses[0]
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def status(self) -> dict[str, Any]:
+        """The server's counters, as plain data."""
+        return dataclasses.asdict(ask_report(self.address))
+
+    def close(self) -> None:
+        if os.getpid() != self._owner:
+            return
+        atexit.unregister(self.close)
+        self._process.terminate()
+        try:
+            self._process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        shutil.rmtree(self.socket_dir, ignore_errors=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _await_ready(self, config: Config, reading: int) -> Report:
+        assert self._process.stdin
+        with os.fdopen(reading, "rb") as answer:
+            try:
+                with self._process.stdin as orders:
+                    pickle.dump((config, self.socket_dir), orders)
+                outcome: Report | ServerError = pickle.load(answer)
+            except (EOFError, BrokenPipeError):
+                outcome = ServerError(
+                    f"The server ended with status {self._process.wait()} before it was ready."
+                )
+        if isinstance(outcome, ServerError):
+            raise outcome
+        return outcome

@@ -1,0 +1,275 @@
+"""The server's loop: one thread that reads messages, drives the dispatcher, and sends replies."""
+
+import dataclasses
+import math
+import socket
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import zmq
+
+from loader_protocol.addresses import ENCRYPTED
+from loader_protocol.codec import ProtocolError, decode_from_client
+from loader_protocol.keys import ensure_key, key_path
+from loader_protocol.messages import (
+    BEAT_SECONDS,
+    Beat,
+    Bye,
+    Cancel,
+    Confirm,
+    FromClient,
+    Hello,
+    Message,
+    Refusal,
+    Request,
+    Status,
+    Welcome,
+)  # fmt: skip
+from loader_protocol.report import DatasetReport, Report, TrainerReport
+from loader_protocol.text import suggest
+from loader_server.config.model import Config
+from loader_server.pipeline.results import Inspected
+from loader_server.runtime import machine
+from loader_server.runtime.logs import log
+from loader_server.server.checks import choose_dataset, has_room, read_keys
+from loader_server.server.dispatcher import Dispatcher
+from loader_server.server.greetings import Greetings
+from loader_server.server.scheduler import Reply
+from loader_server.server.sockets import Peer, Sockets
+from loader_server.server.state import Client
+
+_WORKERS_PER_IO_THREAD = 4
+_WORKERS_PER_LANE = 8
+_MAX_LANES = 4
+_FIRST_NOTICE_SECONDS = 15.0
+_NAME_LENGTH = 200
+_IDLE_MS = 100
+_SENDING_MS = 10
+"""ZeroMQ does not say when a frame has left, so the loop looks this often while any is on its way."""
+
+
+class ServerLoop:
+    def __init__(self, config: Config, local: Path) -> None:
+        settings = config.settings
+        loaders = machine.cores() if settings.workers == "auto" else settings.workers
+        encrypted = settings.address is not None and settings.address.startswith(ENCRYPTED)
+        key = ensure_key(key_path(settings.key_file)) if encrypted else None
+        self._config = config
+        self._lanes = min(_MAX_LANES, math.ceil(loaders / _WORKERS_PER_LANE))
+        machine.check_limits(loaders)
+        self._sockets = Sockets(local, settings.address, key, 1 + math.ceil(loaders / _WORKERS_PER_IO_THREAD))
+        self._dispatcher = Dispatcher(config, loaders, self._lost_datasets)
+        self._scheduler = self._dispatcher.scheduler
+        self._clients: dict[Peer, Client] = {}
+        self._peers: dict[Client, Peer] = {}
+        self._leaving: dict[Client, deque[tuple[Reply, list[zmq.MessageTracker]]]] = {}
+        self._greetings = Greetings(self._dispatcher.pool, self._inspected)
+        self._delivered = 0
+        self._began = time.monotonic()
+        self._ready = False
+
+    def serve(self, stopped: Callable[[], bool], on_ready: Callable[[Report], None]) -> None:
+        pool = self._dispatcher.pool
+        pool.tick(0)
+        before = next_beat = time.monotonic()
+        notice = _FIRST_NOTICE_SECONDS
+        while True:
+            sources = self._poll()
+            if stopped():  # SLURM and systemd signal the workers too, and those deaths are no news.
+                return
+            now = time.monotonic()
+            pool.tick(now - before)
+            before = now
+            self._read(sources)
+            self._collect_sent()
+            self._greetings.hand_out()
+            self._dispatcher.hand_out()
+            self._send_replies()
+            if not self._ready and len(pool.pids) == pool.roster.size:
+                self._ready = True
+                on_ready(self.report())
+            if not self._ready and now > self._began + notice:
+                log.info("Still building the datasets after %.0f s.", now - self._began)
+                notice = 2 * (now - self._began)
+            if now >= next_beat:
+                next_beat = now + BEAT_SECONDS
+                self._beat()
+                self._dispatcher.tidy(self._clients.values())
+
+    def close(self) -> None:
+        self._dispatcher.pool.close()
+        self._sockets.close()
+
+    def report(self) -> Report:
+        dispatcher = self._dispatcher
+        trainers: dict[str, list[Client]] = {}
+        for client in self._clients.values():
+            trainers.setdefault(client.trainer, []).append(client)
+        return Report(
+            host=socket.gethostname(),
+            uptime=time.monotonic() - self._began,
+            ready=self._ready,
+            addresses=self._sockets.addresses,
+            members=[],
+            loaders=dispatcher.pool.pids,
+            restarts=dispatcher.pool.restarts,
+            busy=dispatcher.busy,
+            cpu=dispatcher.cpu,
+            made=dispatcher.made,
+            delivered=self._delivered + sum(client.delivered for client in self._clients.values()),
+            window_used=dispatcher.window.used,
+            window_limit=dispatcher.window.limit,
+            cache=dataclasses.replace(dispatcher.cache, **dispatcher.pool.cache._asdict()),
+            datasets=[
+                DatasetReport(n, o.info.size, dispatcher.bad.count(n))
+                for n, o in dispatcher.summaries.items()
+            ],
+            trainers=[_report_trainer(lanes) for lanes in trainers.values()],
+        )
+
+    def _beat(self) -> None:
+        """A send is also the only way to learn that a peer has gone."""
+        for peer in list(self._clients):
+            self._send(peer, Beat())
+
+    def _poll(self) -> list[Any]:
+        pool = self._dispatcher.pool
+        watched: list[tuple[Any, int]] = [(each, zmq.POLLIN) for each in self._sockets.sockets]
+        watched += [
+            (d, zmq.POLLIN | zmq.POLLOUT if c.backlog else zmq.POLLIN) for d, c in pool.channels.items()
+        ]
+        return [source for source, _ in zmq.zmq_poll(watched, _SENDING_MS if self._leaving else _IDLE_MS)]
+
+    def _read(self, sources: list[Any]) -> None:
+        pool = self._dispatcher.pool
+        for source in sources:
+            if isinstance(source, int):
+                pool.read(source)
+                continue
+            for peer, frames in self._sockets.receive(source):
+                try:
+                    answer = self._handle(peer, decode_from_client(frames))
+                except ProtocolError as error:
+                    answer = Refusal("invalid", str(error))
+                if answer:
+                    self._send(peer, answer)
+
+    def _handle(self, peer: Peer, message: FromClient) -> Message | None:
+        client = self._clients.get(peer)
+        match message:
+            case Request() if client:
+                summary = self._dispatcher.summaries[client.dataset]
+                keys = read_keys(message, client, summary.info)
+                if isinstance(keys, Refusal):
+                    return keys
+                client.waited = message.waited if 0 <= message.waited < math.inf else 0.0
+                self._scheduler.request(client, summary, message, keys)
+            case Confirm(number) if client:
+                self._scheduler.confirm(client, number)
+            case Cancel(number) if client:
+                self._scheduler.cancel(client, number)
+            case Request() | Confirm() | Cancel():
+                return Refusal("hello", "the server does not know this connection")
+            case Hello():
+                return self._greet(peer, message)
+            case Bye():
+                self._dismiss(peer)
+            case Status():
+                return self.report()
+        return None
+
+    def _greet(self, peer: Peer, hello: Hello) -> Message | None:
+        self._dismiss(peer)
+        if not self._ready:
+            return Refusal("wait", "the server is still building its index")
+        if refusal := self._turn_away(hello.trainer[:_NAME_LENGTH]):
+            return refusal
+        name = choose_dataset(hello, self._dispatcher.summaries)
+        if isinstance(name, Refusal):
+            return name
+        self._sockets.widen(peer)
+        if hello.returning:
+            return self._admit(peer, hello, name, "")
+        if not self._dispatcher.pool.built:
+            return Refusal("wait", "the server is building its datasets again")
+        return self._greetings.add(peer, hello, name)
+
+    def _inspected(self, peer: Peer, hello: Hello, name: str, found: Inspected) -> None:
+        stale = Refusal("stale", f"{found.edit} Restart the server.") if found.edit else None
+        refusal = stale or self._turn_away(hello.trainer[:_NAME_LENGTH])
+        self._send(peer, refusal or self._admit(peer, hello, name, found.warning))
+
+    def _admit(self, peer: Peer, hello: Hello, name: str, warning: str) -> Message:
+        dispatcher = self._dispatcher
+        if name not in dispatcher.summaries:
+            return Refusal(
+                "dataset", f"The server has no dataset {name!r:.100}. {suggest(name, dispatcher.summaries)}"
+            )
+        if name in dispatcher.lost:
+            return Refusal("stale", dispatcher.lost[name])
+        allowance = self._config.settings.client_allowance // self._lanes
+        client = self._clients[peer] = Client(hello.trainer[:_NAME_LENGTH], name, allowance)
+        self._peers[client] = peer
+        variables, loaders = self._config.variables.get(name, {}), dispatcher.pool.roster.size
+        return Welcome(
+            dispatcher.summaries[name].info, loaders, self._lanes, variables=variables, warning=warning
+        )
+
+    def _turn_away(self, trainer: str) -> Refusal | None:
+        most = self._config.settings.max_clients
+        # A dismissed client counts until its replies have left, since they hold memory.
+        if has_room(trainer, self._peers.keys() | self._leaving.keys(), most, self._lanes):
+            return None
+        self._beat()
+        if has_room(trainer, self._peers, most, self._lanes):
+            return Refusal(
+                "wait", "the server is at max_clients until a trainer that has left is cleared away"
+            )
+        return Refusal("full", f"The server has {most} trainer(s), the most allowed. Raise max_clients.")
+
+    def _dismiss(self, peer: Peer) -> None:
+        self._greetings.discard(peer)
+        if client := self._clients.pop(peer, None):
+            del self._peers[client]
+            self._delivered += client.delivered
+            self._scheduler.leave(client)
+
+    def _lost_datasets(self, reasons: dict[str, str]) -> None:
+        for peer, client in list(self._clients.items()):
+            if client.dataset in reasons:
+                self._send(peer, Refusal("stale", reasons[client.dataset]))
+                self._dismiss(peer)
+
+    def _send(self, peer: Peer, message: Message) -> list[zmq.MessageTracker]:
+        trackers = self._sockets.send(peer, message)
+        if trackers is None:
+            self._dismiss(peer)
+        return trackers or []
+
+    def _send_replies(self) -> None:
+        replies, self._scheduler.replies = self._scheduler.replies, []
+        for reply in replies:
+            client = reply.job.client
+            trackers = self._send(self._peers[client], reply.message) if client in self._peers else []
+            self._leaving.setdefault(client, deque()).append((reply, trackers))
+
+    def _collect_sent(self) -> None:
+        """Return the credit of replies whose frames ZeroMQ has let go of."""
+        for client, replies in list(self._leaving.items()):
+            while replies and all(tracker.done for tracker in replies[0][1]):
+                self._scheduler.sent(replies.popleft()[0])
+            if not replies:
+                del self._leaving[client]
+
+
+def _report_trainer(lanes: list[Client]) -> TrainerReport:
+    first = lanes[0]
+    epoch, position = divmod(first.cursor, first.group.size) if first.group else (0, 0)
+    delivered, shared, held = (
+        sum(getattr(lane, name) for lane in lanes) for name in ("delivered", "shared", "held")
+    )
+    waited = max(lane.waited for lane in lanes)
+    return TrainerReport(first.trainer, first.dataset, epoch, position, delivered, shared, waited, held)

@@ -1,0 +1,43 @@
+"""Runs a server in this process until a signal, or its owner's death, stops it."""
+
+import contextlib
+import os
+import resource
+import signal
+from collections.abc import Callable
+from pathlib import Path
+
+from loader_protocol.addresses import AccessError, local_socket
+from loader_protocol.report import Report
+from loader_server.config.model import Config
+from loader_server.errors import ServerError
+from loader_server.server.loop import ServerLoop
+
+_DESCRIPTORS = 8192
+
+
+def run_server(
+    config: Config,
+    on_ready: Callable[[Report], None],
+    socket_dir: Path | None = None,
+    owner: int | None = None,
+) -> None:
+    caught: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, frame: caught.append(number))
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # Each connection and each worker takes a descriptor.
+        wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _DESCRIPTORS)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    try:
+        front = ServerLoop(config, local_socket(config.path or config.base, socket_dir))
+    except AccessError as error:
+        raise ServerError(str(error)) from None
+    with contextlib.closing(front):
+        front.serve(lambda: bool(caught) or (owner is not None and os.getppid() != owner), on_ready)
+
+
+def ready_line(report: Report) -> str:
+    datasets = ", ".join(f"{dataset.name} ({dataset.size:,} samples)" for dataset in report.datasets)
+    loaders = f"{len(report.loaders)} worker{'s' * (len(report.loaders) != 1)}"
+    return f"loader-server ready at {' and '.join(report.addresses)}: {datasets}; {loaders}"

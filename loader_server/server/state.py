@@ -1,0 +1,153 @@
+"""The things that the scheduler and the window reason about."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from loader_protocol.samples import Run
+from loader_server.workers.arena import NO_SLAB
+from loader_server.workers.messages import INDEX_BITS
+
+_ENOUGH_CHUNKS = 8
+
+
+@dataclass(eq=False)
+class Cost:
+    """What a sample of one dataset has lately cost. Nothing is known until the first is made."""
+
+    seconds: float = 0.0
+    size: int = 0
+    ragged: bool = False
+    chunks: int = 0
+
+    @property
+    def certain_size(self) -> int:
+        """The size of every sample if they have proved to be alike, and else 0."""
+        return self.size if self.chunks >= _ENOUGH_CHUNKS and not self.ragged else 0
+
+    def learn(self, seconds: float, size: int | None) -> None:
+        """`size` is None if every sample failed."""
+        if size is not None:
+            self.chunks += 1
+            self.ragged |= bool(self.size) and abs(size - self.size) > self.size // 16 + 256
+            self.size = max(size, self.size - self.size // 8) if self.ragged else size
+        # Quick to rise, so that a chunk sized for the cache is not cut for files that must be decoded.
+        self.seconds = max(seconds, 0.7 * self.seconds + 0.3 * seconds, 1e-9)
+
+
+@dataclass(eq=False)
+class Group:
+    """The trainers that share samples: those with the same dataset and seed."""
+
+    dataset: str
+    field_name: str
+    seed: int
+    size: int
+    min_chunk: int
+    cost: Cost
+    members: set["Client"] = field(default_factory=set)
+    tables: dict[int, dict[int, "Chunk"]] = field(default_factory=dict)
+    """For each epoch, the chunk that holds each key, finished or not."""
+    strikes: dict[tuple[int, int], tuple[int, str]] = field(default_factory=dict)
+    """How often a worker was lost on an epoch's key, and how it was lost last."""
+
+    def moment(self, epoch: int, key: int) -> int:
+        """A key's place in the run as a whole, in samples."""
+        return epoch * self.size + (key >> INDEX_BITS)
+
+
+@dataclass(eq=False)
+class Chunk:
+    """Samples that one worker makes in one go, and that stay or leave the window together."""
+
+    group: Group
+    epoch: int
+    keys: list[int]
+    size: int
+    """In bytes: an estimate until it is finished."""
+    owner: object
+    """Stands for the request that it was made for."""
+    payer: "Client"
+    paid: float
+    """The worker seconds that its payer has been charged so far."""
+    pass_count: int
+    """It shows every change to its files from before this visit."""
+    order: int = 0
+    basis: bytes = b""
+    """Stands for the versions of those files."""
+    outdated: bool = False
+    rechecking: bool = False
+    slab: slice = field(default_factory=lambda: NO_SLAB)
+    runs: list[Run] | None = None
+    starts: list[int] = field(default_factory=list)
+    """The row at which each run starts."""
+    errors: dict[int, str] = field(default_factory=dict)
+    """By row. Such a sample fails the requests that hold it."""
+    cached: bool = False
+    """Whether the memory cache holds what its samples are made from."""
+    pins: int = 0
+    waiters: list["Job"] = field(default_factory=list)
+    """The jobs that wait for it to be made, or to be checked against its files."""
+
+
+class Span(NamedTuple):
+    chunk: Chunk
+    start: int
+    stop: int
+
+
+@dataclass(eq=False)
+class Job:
+    """A request that has not been answered."""
+
+    client: "Client"
+    id: int
+    group: Group
+    epoch: int
+    keys: list[int]
+    guess: bool
+    order: int
+    pass_count: int
+    """Its samples must show every change to their files from before this visit."""
+    token: object = field(default_factory=object)
+    spans: list[Span] = field(default_factory=list)
+    """Where its first `planned` keys lie."""
+    chunks: dict[Chunk, None] = field(default_factory=dict)
+    """The chunks of those spans. It pins each, and pays for each in full."""
+    planned: int = 0
+    unfinished: int = 0
+    size: int = 0
+
+    def charge(self, size: int) -> None:
+        self.size += size
+        self.client.held += size
+
+
+@dataclass(eq=False)
+class Client:
+    """One connection of a trainer."""
+
+    trainer: str
+    dataset: str
+    allowance: int
+    group: Group | None = None
+    jobs: dict[int, Job] = field(default_factory=dict)
+    unplanned: list[Job] = field(default_factory=list)
+    depth: int = 0
+    """The most requests that it has had open at once."""
+    unsent: int = 0
+    """Replies that have not yet left the process."""
+    held: int = 0
+    """Bytes pinned by its jobs and unsent replies: the credit that it has used."""
+    cursor: int = 0
+    """The `Group.moment` of the first sample that it still needs."""
+    pass_count: int = 0
+    """When it last started an epoch."""
+    latest: tuple[int, int, bool] = (-1, 0, False)
+    """The epoch, first key and `guess` of its last request."""
+    bad_news: set[int] = field(default_factory=set)
+    """Bad samples of its group that it has not been told of."""
+    spent: float = 0.0
+    """Worker seconds, on the scheduler's clock."""
+    delivered: int = 0
+    shared: int = 0
+    waited: float = 0.0

@@ -1,0 +1,57 @@
+"""COCO's polygons and run lengths: packed small for the index, and drawn by pycocotools when asked for."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from loader_server.errors import BadSample
+from loader_server.sample.mask import Mask
+from loader_server.sources.sizes import check_same_size
+
+_GRID = 5
+"""pycocotools moves each corner to the nearest fifth of a pixel, so nothing finer is worth keeping."""
+_FARTHEST = 1_000_000
+"""Pixels. pycocotools needs memory for every point along an edge."""
+
+
+def pack_outline(segmentation: Any) -> bytes:
+    """Raises `ValueError`, `TypeError` or `KeyError` for what is neither polygons nor run lengths."""
+    if isinstance(segmentation, dict):
+        height, width = map(int, segmentation["size"])
+        counts = segmentation["counts"]
+        if not isinstance(counts, str) and (sum(counts) != height * width or min(counts) < 0):
+            raise ValueError(f"its run lengths do not add up to {width} x {height}")
+        return bytes(msgpack.packb({"size": [height, width], "counts": counts}))
+    if not segmentation:
+        raise ValueError("it has no segmentation, which `masks: true` needs")
+    polygons = []
+    for polygon in segmentation if isinstance(segmentation[0], list) else [segmentation]:
+        points = np.array(polygon, np.float64).reshape(-1, 2)
+        if len(points) >= 3:  # Fewer enclose nothing.
+            if not np.abs(points).max() < _FARTHEST:
+                raise ValueError(f"its polygon has a corner over {_FARTHEST:,} pixels away")
+            polygons.append(np.floor(points.ravel() * _GRID + 0.5).astype(int).tolist())
+    return bytes(msgpack.packb(polygons))
+
+
+def draw_outlines(outlines: Sequence[bytes], height: int, width: int, file: str) -> Mask:
+    from pycocotools import mask as rle  # type: ignore[import-untyped]
+
+    planes = np.zeros((len(outlines), height, width), np.uint8)
+    for plane, outline in zip(planes, map(msgpack.unpackb, outlines), strict=True):
+        if isinstance(outline, dict):
+            check_same_size((height, width), tuple(outline["size"]), f"a mask of it in {file} is")
+            runs = outline if isinstance(outline["counts"], str) else rle.frPyObjects(outline, height, width)
+        elif outline:
+            runs = rle.merge(
+                rle.frPyObjects([[x / _GRID for x in polygon] for polygon in outline], height, width)
+            )
+        else:
+            continue
+        try:
+            plane[...] = rle.decode(runs)
+        except ValueError:
+            raise BadSample(f"has damaged run lengths in {file}") from None
+    return Mask(planes)

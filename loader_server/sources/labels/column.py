@@ -1,0 +1,172 @@
+"""From the labels that a table or archive lists, to numbers."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from loader_server.errors import ServerError
+from loader_server.sources.base import Context
+from loader_server.sources.labels.classes import LabelledSpec
+from loader_server.sources.labels.numbering import Numbering
+from loader_server.sources.names import Names
+
+_WHOLE = re.compile(r"[+-]?[0-9]{1,18}")
+_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+_TRUTHS = {"false": "0", "true": "1"}
+_MISSING = frozenset({"na", "n/a", "#n/a", "nan", "null", "none", "inf", "-inf"})
+
+
+class Labels:
+    """Kept as compact text, since only the whole column shows whether it holds names or numbers."""
+
+    def __init__(self) -> None:
+        self.width = 0
+        self.names: list[str] = []
+        """What the numbers stand for, where the data says so."""
+        self._texts = Names()
+
+    def add(self, value: Any) -> None:
+        """One sample's label, or its list of numbers. Raises `ValueError` for anything else."""
+        row = value if isinstance(value, list) else [value]
+        if len(row) != (self.width or len(row)) or not row:
+            raise ValueError(f"has {len(row)} labels, but every sample needs {self.width or 'at least 1'}")
+        self.width = len(row)
+        for item in row:
+            if not isinstance(item, str | int | float | None):
+                raise ValueError(f"has the label {item!r:.60}, which is neither a name nor a number")
+            self._texts.append("" if item is None else unicodedata.normalize("NFC", str(item).strip()))
+
+    def class_names(self) -> list[str]:
+        """The sorted names, or nothing if the labels are numbers."""
+        if self.width != 1 or all(_NUMBER.fullmatch(_digits(text)) for text in self._texts if text):
+            return []
+        return sorted(set(self._texts))
+
+    def settle(
+        self, spec: LabelledSpec, context: Context, where: Callable[[int], str]
+    ) -> tuple[NDArray[Any] | None, list[str]]:
+        """The labels and the classes. `where` names a sample in an error."""
+        if not any(self._texts):
+            if spec.labels and spec.classes is not None:
+                raise ServerError(f"{spec.place} has no labels, so `classes:` cannot apply.")
+            return None, []
+
+        def refuse(text: str, problem: str) -> ServerError:
+            row = next(place for place, other in enumerate(self._texts) if other == text) // self.width
+            return ServerError(f"{where(row)}: {problem}".rstrip())
+
+        if not all(self._texts):
+            raise refuse("", "the label is missing. Fill it in, or write `labels: false` to use none.")
+        stated = spec.stated(context)
+        if found := self.class_names():
+            if spec.classes is None and (doubt := _doubt(found)):
+                raise refuse(
+                    doubt[0], f"{doubt[1]} Correct it, or write `classes: own` if these are classes."
+                )
+            return self._by_name(found, spec.numbering(Numbering(found), context), refuse)
+        if stated and stated.by_value and not self.names:  # Numbers stand for themselves in both sets.
+            stated = None
+        if stated and self.width == 1 and not self.names:
+            found = sorted(set(self._texts))
+            if None not in stated.numbers(found):  # The classes have numbers for names.
+                return self._by_name(found, spec.numbering(Numbering(found), context), refuse)
+        numbers = self._numbers(refuse)
+        if self.width > 1:
+            return numbers.reshape(-1, self.width), stated.classes if stated else self.names
+        if self.names:
+            return self._renumbered(numbers, spec.numbering(Numbering(self.names), context), where)
+        if (stated or numbers.dtype.kind == "i") and (matched := _matched(numbers, spec, context)):
+            return matched
+        if stated and (wrong := (numbers % 1 != 0) | (numbers >= len(stated.classes))).any():
+            row = int(wrong.argmax())
+            raise ServerError(
+                f"{where(row)}: the label {self._texts[row]} is neither the name nor the number of one of the "
+                f"{len(stated.classes):,} classes of {stated.origin}."
+            )
+        return (numbers.astype(np.int64), stated.classes) if stated else (numbers, [])
+
+    def _by_name(
+        self, found: list[str], numbering: Numbering, refuse: Callable[[str, str], ServerError]
+    ) -> tuple[NDArray[Any], list[str]]:
+        numbers = {name: numbering.numbers([name])[0] if number is None else number
+                   for name, number in zip(found, numbering.numbers(found), strict=True)}  # fmt: skip
+        for name in found:
+            if numbers[name] is None:
+                raise refuse(name, numbering.unknown(name))
+        return np.fromiter(map(numbers.get, self._texts), np.int64, len(self._texts)), numbering.by_label()
+
+    def _numbers(self, refuse: Callable[[str, str], ServerError]) -> NDArray[Any]:
+        if all(_WHOLE.fullmatch(_digits(text)) for text in self._texts):
+            return np.fromiter((int(_digits(text)) for text in self._texts), np.int64, len(self._texts))
+        for text in self._texts:
+            if not _NUMBER.fullmatch(_digits(text)):
+                raise refuse(text, f"{text!r:.60} is not a number, as each of several labels must be.")
+            if not math.fabs(float(_digits(text))) <= np.finfo(np.float32).max.item():
+                raise refuse(text, f"{text:.60} is too large for a float32 label.")
+        return np.fromiter((float(_digits(text)) for text in self._texts), np.float32, len(self._texts))
+
+    def _renumbered(
+        self, numbers: NDArray[Any], numbering: Numbering, where: Callable[[int], str]
+    ) -> tuple[NDArray[Any], list[str]]:
+        """A negative number stands for no label, and stays."""
+        if (
+            numbering.by_label() == self.names
+        ):  # Also when two classes have one name, as ImageNet's cranes do.
+            return numbers, self.names
+        table = numbering.numbers(self.names)
+        renumbered = numbers.copy()
+        for number in np.unique(numbers[numbers >= 0]).tolist():
+            rows = numbers == number
+            if number >= len(table) or (new := table[number]) is None:
+                name = self.names[number] if number < len(table) else str(number)
+                raise ServerError(f"{where(int(rows.argmax()))}: {numbering.unknown(name)}".rstrip())
+            renumbered[rows] = new
+        return renumbered, numbering.by_label()
+
+
+def _matched(
+    numbers: NDArray[Any], spec: LabelledSpec, context: Context
+) -> tuple[NDArray[Any], list[str]] | None:
+    """The labels and classes, if the numbers name classes that have other labels, as folders `0` to `11` do."""
+    rows = numbers >= 0
+    values, places = np.unique(numbers[rows], return_inverse=True)
+    if not len(values) or (values % 1).any():
+        return None
+    own = Numbering([str(int(value)) for value in values], by_value=True)
+    numbering = spec.numbering(own, context)
+    if numbering.by_value or None in (table := numbering.numbers(own.classes)) or table == values.tolist():
+        return None
+    labels = numbers.astype(np.int64)
+    labels[rows] = np.array(table)[places]
+    return labels, numbering.classes
+
+
+def _digits(text: str) -> str:
+    return _TRUTHS.get(text.lower(), text)
+
+
+def _doubt(names: Sequence[str]) -> tuple[str, str] | None:
+    """A name that suggests a slip in the file, and why."""
+    numbers = [name for name in names if _NUMBER.fullmatch(name)]
+    words = [name for name in names if not _NUMBER.fullmatch(name)]
+    wordless = all(word.lower() in _MISSING or not any(map(str.isalpha, word)) for word in words)
+    numeric = bool(numbers) or any(re.fullmatch(r"\W*\d[\d\W]*", word) for word in words)
+    lone = len(words) == 1 and len(numbers) > 1
+    if (numeric and wordless) or lone or not all(map(_WHOLE.fullmatch, numbers)):
+        return words[
+            0
+        ], f"the labels look like numbers, but {words[0]!r:.60} is not a plain one such as 1234.5."
+    seen: dict[str, str] = {}
+    for name in words:
+        plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")
+        if len(name) > 1 and seen.setdefault(plain, name) != name:
+            return (
+                name,
+                f"the labels {name!r} and {seen[plain]!r} differ only in letter case, spaces or a dot.",
+            )
+    return None

@@ -1,0 +1,1 @@
+"""The `tar` and `parquet` sources, which hold many images in each file."""

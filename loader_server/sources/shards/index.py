@@ -1,0 +1,157 @@
+"""Where each image of one shard lies, and how that is saved under `cache.dir`.
+
+Images that cannot be read in place, because their shard is compressed, are first copied to a flat file.
+"""
+
+import contextlib
+import fcntl
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgpack
+import xxhash
+
+from loader_protocol.hashing import digest
+from loader_server.errors import ServerError
+from loader_server.runtime.logs import log
+
+VERSION = 1
+CHECKSUM_BYTES = 8
+_STALLED_SECONDS = 600
+
+
+@dataclass
+class ShardIndex:
+    names: list[str] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    labels: list[Any] = field(default_factory=list)
+    """As the shard has them. None for a sample without."""
+    classes: list[str] = field(default_factory=list)
+    copied: bool = False
+    """The offsets are those of the flat copy."""
+
+    def add(self, name: str, place: tuple[int, int], label: object) -> None:
+        self.names.append(name)
+        self.offsets.append(place[0])
+        self.lengths.append(place[1])
+        self.labels.append(label)
+
+
+def sealed(data: bytes) -> bytes:
+    return data + xxhash.xxh3_64_digest(data)
+
+
+def unsealed(record: bytes) -> bytes | None:
+    data = record[:-CHECKSUM_BYTES]
+    return data if xxhash.xxh3_64_digest(data) == record[-CHECKSUM_BYTES:] else None
+
+
+class FlatCopy:
+    """Images end to end, each with a checksum. Several threads may add to it."""
+
+    def __init__(self, descriptor: int, folder: str | Path) -> None:
+        self.descriptor = descriptor
+        self._folder, self._end, self._lock = folder, 0, threading.Lock()
+
+    def add(self, image: bytes) -> tuple[int, int]:
+        record = memoryview(sealed(image))
+        with self._lock:
+            start, self._end = self._end, self._end + len(record)
+        written = 0
+        try:
+            while written < len(record):
+                written += os.pwrite(self.descriptor, record[written:], start + written)
+        except OSError as error:
+            raise _no_room(self._folder, error) from None
+        return start, len(record)
+
+
+Scan = Callable[[FlatCopy], ShardIndex]
+
+
+class SavedIndex:
+    """One shard's files in the cache. Any that is damaged, out of date or of another version is made again."""
+
+    def __init__(self, cache_dir: Path, identity: object, file_version: str) -> None:
+        self._folder = cache_dir / f"indexes-{VERSION}" / digest(identity)
+        self.index_path, self.copy_path = (
+            self._folder / f"{file_version}.{kind}" for kind in ("index", "images")
+        )
+
+    def get(self, scan: Scan) -> ShardIndex:
+        return self._load() or self._build(scan)
+
+    def _load(self) -> ShardIndex | None:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            packed = unsealed(self.index_path.read_bytes()) or b""
+            index = ShardIndex(**msgpack.unpackb(packed, unicode_errors="surrogateescape"))
+            end = max(map(sum, zip(index.offsets, index.lengths, strict=True)), default=0)
+            if not index.copied or self.copy_path.stat().st_size >= end:
+                return index
+        return None
+
+    def _build(self, scan: Scan) -> ShardIndex:
+        with contextlib.ExitStack() as stack:
+            try:
+                self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                self._folder.mkdir(exist_ok=True)
+                self._lock(stack.enter_context(open(self._folder / "lock", "ab")).fileno())
+                if index := self._load():
+                    return index
+                for old in self._folder.glob("*.*"):
+                    old.unlink()
+                copy = stack.enter_context(open(self.copy_path, "wb"))
+            except OSError as error:
+                raise _no_room(self._folder, error) from None
+            try:
+                index = scan(FlatCopy(copy.fileno(), self._folder))
+            except BaseException:
+                self.copy_path.unlink()
+                raise
+            self._save(index, copy.fileno())
+        return index
+
+    def _lock(self, descriptor: int) -> None:
+        """Waits for another server that is at the same work, for as long as that one gets on."""
+        size, since = -1, time.monotonic()
+        while time.monotonic() - since < _STALLED_SECONDS:
+            with contextlib.suppress(BlockingIOError):
+                return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if size < 0:
+                log.info("Waiting for another process that is writing an index in %s.", self._folder)
+            if (now := self.copy_path.stat().st_size if self.copy_path.exists() else 0) != size:
+                size, since = now, time.monotonic()
+            time.sleep(0.1)
+        raise ServerError(f"another process has held {self._folder} for {_STALLED_SECONDS} s. End it.")
+
+    def _save(self, index: ShardIndex, copy: int) -> None:
+        try:
+            os.fsync(copy)  # The index vouches for the copy, so it must not reach the disk first.
+            packed = msgpack.packb(vars(index), unicode_errors="surrogateescape", default=str)
+            self.index_path.write_bytes(sealed(packed))
+        except OSError as error:
+            log.warning("Cannot save an index in %s: %s. Going on without.", self._folder, error.strerror)
+
+
+def temporary_copy() -> FlatCopy:
+    """It has no name, so it goes with the server. /tmp is often memory, and /var/tmp is not."""
+    on_disk = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
+    try:
+        folder = "/var/tmp" if on_disk else tempfile.gettempdir()
+        with tempfile.TemporaryFile(dir=folder) as file:
+            return FlatCopy(os.dup(file.fileno()), folder)
+    except OSError as error:
+        raise _no_room("the temporary folder", error) from None
+
+
+def _no_room(folder: str | Path, error: OSError) -> ServerError:
+    return ServerError(
+        f"cannot write to {folder}: {error.strerror}. Set cache.dir to a folder that has room."
+    )

@@ -1,0 +1,111 @@
+"""Parquet files with a column of encoded images, as Hugging Face datasets have.
+
+Parquet is read by compressed pages of many rows, so the images are copied once to a flat file.
+"""
+
+import importlib.util
+import json
+from collections.abc import Sequence
+from typing import Any, BinaryIO
+
+from loader_protocol.text import suggest
+from loader_server.config.fields import Location, OneOrMore
+from loader_server.errors import ServerError
+from loader_server.sources.base import Context, Source
+from loader_server.sources.rows import LABEL_COLUMNS, RowError, find_column, find_labels
+from loader_server.sources.shards.index import FlatCopy, ShardIndex
+from loader_server.sources.shards.source import MAX_IMAGE_BYTES, ShardedSpec
+
+_BATCH_ROWS = 64
+
+
+class ParquetSpec(ShardedSpec):
+    suffixes = (".parquet", ".parq")
+    threaded = True
+
+    files: OneOrMore[Location]
+    image_column: str | None = None
+    label_column: OneOrMore[str] | None = None
+
+    @property
+    def patterns(self) -> Sequence[str]:
+        return self.files
+
+    def open(self, context: Context) -> Source:
+        if importlib.util.find_spec("pyarrow") is None:
+            raise ServerError("reading parquet needs pyarrow: pip install 'loader-server[parquet]'.")
+        return super().open(context)
+
+    def scan(self, file: BinaryIO, copy: FlatCopy) -> ShardIndex:
+        import pyarrow
+        import pyarrow.parquet
+
+        try:
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            return self._copy_images(table, copy)
+        except RowError as error:
+            raise ValueError(f"cannot be used: {error}") from None
+        except pyarrow.ArrowException as error:
+            raise ValueError(f"is not a whole parquet file ({error}). Fetch or write it again.") from None
+
+    def _copy_images(self, table: Any, copy: FlatCopy) -> ShardIndex:
+        schema = table.schema_arrow
+        features = _features(schema)
+        image, labels = self._image_column(schema), self._label_columns(schema, features)
+        index = ShardIndex(copied=True)
+        index.classes = labels if len(labels) > 1 else _class_names(features, labels[0]) if labels else []
+        for batch in table.iter_batches(_BATCH_ROWS, columns=[image, *labels], use_threads=False):
+            for row in batch.to_pylist():
+                name, data = str(len(index.names)), row[image]
+                if isinstance(data, dict):
+                    if data["bytes"] is None and data.get("path"):
+                        raise ValueError(
+                            f"holds only the path of its image in row {name}. List such files in a manifest."
+                        )
+                    data = data["bytes"]
+                if len(data or b"") > MAX_IMAGE_BYTES:
+                    raise ValueError(f"holds an image of over {MAX_IMAGE_BYTES >> 20:,} MiB in row {name}.")
+                values = [row[column] for column in labels] or [None]
+                index.add(name, copy.add(data or b""), values if len(values) > 1 else values[0])
+        return index
+
+    def _image_column(self, schema: Any) -> str:
+        columns: list[str] = [column.name for column in schema if _holds_bytes(column.type)]
+        found = find_column(self.image_column, ("image", "img"), columns)
+        if found is None and (self.image_column or len(columns) != 1):
+            raise RowError(
+                f"it has no column {self.image_column or 'image'!r} that holds image files. "
+                + (f"Set `image_column:`. {suggest(self.image_column or 'image', columns)}" if columns else
+                   f"Its columns are: {', '.join(schema.names):.300}.")
+            )  # fmt: skip
+        return columns[found or 0]
+
+    def _label_columns(self, schema: Any, features: dict[str, Any]) -> list[str]:
+        if not self.labels:
+            return []
+        columns: list[str] = schema.names
+        marked = [name for name in columns if _class_names(features, name)]
+        if not self.label_column and len(marked) == 1 and find_column(None, LABEL_COLUMNS, columns) is None:
+            return marked
+        others = [column.name for column in schema if not _holds_bytes(column.type)]
+        return [columns[column] for column in find_labels(self.label_column, columns, others)]
+
+
+def _holds_bytes(kind: Any) -> bool:
+    import pyarrow
+
+    if pyarrow.types.is_struct(kind):
+        return any(part.name == "bytes" for part in kind)
+    return str(kind) in ("binary", "large_binary", "binary_view")
+
+
+def _features(schema: Any) -> dict[str, Any]:
+    try:
+        return dict(json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"])
+    except (KeyError, TypeError, ValueError):
+        return {}
+
+
+def _class_names(features: dict[str, Any], column: str) -> list[str]:
+    feature = features.get(column)
+    return [str(name) for name in feature.get("names") or ()] if isinstance(feature, dict) else []

@@ -1,0 +1,280 @@
+"""The base of sources that hold many images in each file."""
+
+import bisect
+import contextlib
+import errno
+import os
+from abc import abstractmethod
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO, ClassVar, NamedTuple
+
+import numpy as np
+import xxhash
+
+from loader_protocol.hashing import digest
+from loader_server.errors import ServerError
+from loader_server.runtime.inputs.recorder import watch
+from loader_server.runtime.logs import log
+from loader_server.runtime.shared_memory import shared_zeros
+from loader_server.runtime.subprocesses import run_in_subprocess
+from loader_server.sources.base import Context, ImageSource, Source
+from loader_server.sources.labels.classes import LabelledSpec
+from loader_server.sources.labels.column import Labels
+from loader_server.sources.names import Names
+from loader_server.sources.progress import Progress
+from loader_server.sources.shards.index import FlatCopy, SavedIndex, ShardIndex, temporary_copy, unsealed
+from loader_server.sources.storage.fetching import IN_FLIGHT, Fetcher
+from loader_server.sources.storage.patterns import expand
+from loader_server.sources.storage.remote_files import Checks
+from loader_server.sources.storage.storage import Entry, Storage, each, import_driver
+from loader_server.sources.storage.urls import is_url, redact
+
+MAX_IMAGE_BYTES = 1 << 30
+
+_SAME, _CHANGED, _UNKNOWN = range(3)
+"""What the last look-up of a remote shard found."""
+
+
+class Shard(NamedTuple):
+    path: str
+    file_version: str
+    entry: Entry
+    local_version: tuple[int, int] | None
+    copied: bool
+    saved: SavedIndex | None
+    first: int = 0
+    """The index of its first sample."""
+
+
+@dataclass
+class Catalogue:
+    """The indexes of all shards, end to end and compact."""
+
+    shards: list[Shard] = field(default_factory=list)
+    ends: list[int] = field(default_factory=list)
+    names: Names = field(default_factory=Names)
+    offsets: "array[int]" = field(default_factory=lambda: array("q"))
+    lengths: "array[int]" = field(default_factory=lambda: array("I"))
+
+    def shard(self, index: int) -> Shard:
+        return self.shards[bisect.bisect_right(self.ends, index)]
+
+
+class ShardedSpec(LabelledSpec):
+    suffixes: ClassVar[tuple[str, ...]]
+    threaded: ClassVar[bool] = False
+    """Whether `scan` starts threads even for local files."""
+
+    @property
+    @abstractmethod
+    def patterns(self) -> Sequence[str]: ...
+
+    @abstractmethod
+    def scan(self, file: BinaryIO, copy: FlatCopy) -> ShardIndex:
+        """Raises `ValueError` with the rest of a sentence that starts with the shard's path."""
+
+    @property
+    def place(self) -> str:
+        return self.patterns[0]
+
+    def open(self, context: Context) -> Source:
+        urls = [pattern for pattern in self.patterns if is_url(pattern)]
+        for url in urls:
+            import_driver(url)
+        copy = None if context.cache_dir else temporary_copy()
+        catalogue, labels = run_in_subprocess(
+            lambda: self._index(context.cache_dir or copy), self.threaded or bool(urls)
+        )
+        if blind := next((shard.path for shard in catalogue.shards if not shard.entry.version), None):
+            log.warning(
+                "The storage tells no version of %s, so a change that keeps its size will not be seen. "
+                "Restart the server after one.",
+                redact(blind),
+            )
+        source = ShardSource(catalogue, copy, self.storage())
+        source.labels, source.classes = labels.settle(self, context, source.name)
+        source.fingerprint = digest(catalogue.names.digest(), source.labelling())
+        return source
+
+    def _index(self, keep: Path | FlatCopy | None) -> tuple[Catalogue, Labels]:
+        storage, catalogue, labels = self.storage(), Catalogue(), Labels()
+        paths = expand(self.patterns, self.suffixes, storage)
+        progress = Progress(self.place, "files", len(paths))
+        for shard, index in each(lambda path: self._one(path, storage, keep), paths, any(map(is_url, paths))):
+            if catalogue.shards and index.classes != labels.names:
+                raise ServerError(f"{shard.path} and {paths[0]} name different classes.")
+            labels.names = index.classes
+            for name, label in zip(index.names, index.labels, strict=True):
+                catalogue.names.append(name)
+                try:
+                    labels.add(label)
+                except ValueError as error:
+                    raise ServerError(f"{shard.path}#{name} {error}.") from None
+            catalogue.offsets.extend(index.offsets)
+            catalogue.lengths.extend(index.lengths)
+            catalogue.shards.append(shard._replace(first=len(catalogue.names) - len(index.names)))
+            catalogue.ends.append(len(catalogue.names))
+            progress.add()
+        if not catalogue.names:
+            raise ServerError(f"there are no images in {self.place}.")
+        return catalogue, labels
+
+    def _one(self, path: str, storage: Storage, keep: Path | FlatCopy | None) -> tuple[Shard, ShardIndex]:
+        def scan(copy: FlatCopy) -> ShardIndex:
+            with storage.open(path) as file:
+                return self.scan(file, copy)
+
+        try:
+            if not is_url(path):
+                watch(path)
+            local_version = None if is_url(path) else _version(os.stat(path))
+            entry, saved = storage.entry(path), None
+            # With no version to go by, the shard counts as new in each run.
+            file_version = digest(entry[:3]) if entry.version else os.urandom(8).hex()
+            if isinstance(keep, Path):
+                options = self.model_dump(exclude={"shards", "files", "classes", "storage_options"})
+                saved = SavedIndex(keep, (path, options), file_version)
+                index = saved.get(scan)
+            else:
+                assert keep
+                index = scan(keep)
+        except OSError as error:
+            raise ServerError(f"cannot read {redact(path)}: {error.strerror or error}.") from None
+        except ValueError as error:
+            raise ServerError(f"{redact(path)} {error}") from None
+        return Shard(path, file_version, entry, local_version, index.copied, saved), index
+
+
+class ShardSource(ImageSource):
+    def __init__(self, catalogue: Catalogue, copy: FlatCopy | None, storage: Storage) -> None:
+        self.size = len(catalogue.names)
+        self._remote = any(is_url(shard.path) and not shard.copied for shard in catalogue.shards)
+        self.min_chunk = IN_FLIGHT if self._remote else 1
+        self._catalogue, self._copy, self._storage = catalogue, copy, storage
+        self._fetcher = Fetcher(self._read)
+        self._has_urls = any(is_url(shard.path) for shard in catalogue.shards)
+        self._ends = np.array(catalogue.ends)
+        self._checks = Checks(len(catalogue.shards))
+        self._states = shared_zeros((len(catalogue.shards),), np.int8)
+
+    def name(self, index: int) -> str:
+        return f"{self._catalogue.shard(index).path}#{self._catalogue.names[index]}"
+
+    def refresh(self, indices: Sequence[int], pass_count: int) -> None:
+        def look_up(number: int) -> None:
+            with contextlib.suppress(OSError):  # `version` and `read` try again, and raise.
+                self._look_up(number)
+
+        if self._has_urls:
+            numbers = self._checks.due(np.searchsorted(self._ends, indices, "right").tolist(), pass_count)
+            remote = [number for number in numbers if is_url(self._catalogue.shards[number].path)]
+            list(each(lambda n: self._checks.run(n, pass_count, lambda: look_up(n)), remote, True, IN_FLIGHT))
+
+    def _look_up(self, number: int) -> None:
+        shard = self._catalogue.shards[number]
+        try:
+            self._states[number] = _SAME if _is_same(shard, self._storage.entry(shard.path)) else _CHANGED
+        except OSError:
+            self._states[number] = _UNKNOWN
+            raise
+
+    def _has_changed(self, index: int) -> bool:
+        if not self._has_urls:
+            return False
+        number = bisect.bisect_right(self._catalogue.ends, index)
+        if self._states[number] == _UNKNOWN:
+            try:
+                self._look_up(number)
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, self.name(index)) from None
+        return bool(self._states[number] == _CHANGED)
+
+    def file_version(self, index: int) -> bytes:
+        if self._has_changed(index):
+            return b"changed"  # No cache holds this, so the sample is read, and that raises.
+        shard = self._catalogue.shard(index)
+        return f"{shard.file_version}:{index - shard.first}".encode()  # A tar file may hold one name twice.
+
+    def content(self) -> str:
+        return xxhash.xxh3_64_hexdigest(self._catalogue.lengths)
+
+    def read_ahead(self, indices: Sequence[int]) -> None:
+        if self._remote:
+            self._fetcher.expect(indices)
+
+    def read(self, index: int) -> bytes:
+        if self._has_changed(index):
+            raise _changed()
+        return self._fetcher.get(index)
+
+    def _read(self, index: int) -> bytes:
+        catalogue = self._catalogue
+        shard, offset, length = catalogue.shard(index), catalogue.offsets[index], catalogue.lengths[index]
+        if shard.copied:
+            return self._read_copy(shard.saved, offset, length)
+        try:
+            if shard.local_version is None:
+                data = self._read_remote(shard, range(offset, offset + length)) if length else b""
+            else:
+                data, version = _read_range(shard.path, offset, length)
+                data = data if version == shard.local_version else b""
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, self.name(index)) from None
+        if len(data) != length:
+            raise _changed()
+        return data
+
+    def _read_remote(self, shard: Shard, span: range) -> bytes:
+        try:
+            data, entry = self._storage.fetch(shard.path, span)
+        except OSError as error:
+            if error.errno == errno.ERANGE:
+                raise _changed() from None
+            raise
+        if not _is_same(shard, entry or self._storage.entry(shard.path)):
+            raise _changed()
+        return data
+
+    def _read_copy(self, saved: SavedIndex | None, offset: int, length: int) -> bytes:
+        try:
+            if saved:
+                record = _read_range(saved.copy_path, offset, length)[0]
+            else:
+                assert self._copy
+                record = os.pread(self._copy.descriptor, length, offset)
+        except FileNotFoundError:
+            record = b""
+        if (data := unsealed(record)) is None:
+            if saved:
+                saved.index_path.unlink(missing_ok=True)
+            raise ServerError(
+                "has a copy in the cache that is damaged or gone. Restart the server to renew it."
+            )
+        return data
+
+
+def _is_same(shard: Shard, entry: Entry) -> bool:
+    """A web server may leave the version out of some answers."""
+    return entry.size == shard.entry.size and (
+        not (entry.version and shard.entry.version) or entry.version == shard.entry.version
+    )
+
+
+def _changed() -> ServerError:
+    return ServerError("is in a shard that has changed since it was indexed. Restart the server.")
+
+
+def _version(stat: os.stat_result) -> tuple[int, int]:
+    return stat.st_size, stat.st_mtime_ns
+
+
+def _read_range(path: str | Path, offset: int, length: int) -> tuple[bytes, tuple[int, int]]:
+    """Opens the file each time: a source may have more shards than a process may have descriptors."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.pread(descriptor, length, offset), _version(os.fstat(descriptor))
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""Listing and reading files, on a local disk or at a URL."""

@@ -1,0 +1,111 @@
+"""The transforms of torchvision v2 that are not built in. They run as they are."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pydantic import PrivateAttr, TypeAdapter, ValidationError
+
+from loader_protocol.text import suggest
+from loader_server.errors import ServerError
+from loader_server.sample.sample import Sample
+from loader_server.transforms.exchange import hand_out, take_back
+from loader_server.transforms.external import ExternalTransform, take_pair
+from loader_server.transforms.transform import Interpolation
+
+_ON_BATCHES = ("CutMix", "MixUp")
+_ON_TENSORS = ("GaussianNoise", "LinearTransformation", "ToPILImage")
+
+
+def torchvision_transforms() -> dict[str, Any]:
+    """By name. Raises `ImportError` without torchvision."""
+    from torchvision.transforms import v2
+
+    return {
+        name: kind
+        for name, kind in vars(v2).items()
+        if isinstance(kind, type) and issubclass(kind, v2.Transform) and kind is not v2.Transform
+    }
+
+
+def argument_names(kind: Any) -> list[str]:
+    parameters = inspect.signature(kind).parameters.values()
+    return [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+class TorchvisionTransform(ExternalTransform):
+    name: str
+    _arguments: dict[str, Any] = PrivateAttr()
+    _by_mask_fill: dict[int, Callable[..., Any]] = PrivateAttr({})
+
+    def build(self, base: Path) -> Callable[..., Any]:
+        if self.name in _ON_BATCHES:
+            raise ServerError("it mixes the samples of a batch. Call it on each batch in the training loop.")
+        kind = torchvision_transforms()[self.name]
+        valid = argument_names(kind)
+        if unknown := [key for key in self.kwargs if key not in valid]:
+            raise ServerError(f"unknown key {unknown[0]!r}. {suggest(unknown[0], [*valid, 'deterministic'])}")
+        self._arguments = {key: self._argument(key, value, base) for key, value in self.kwargs.items()}
+        if self.name == "SanitizeBoundingBoxes" and self.kwargs.get("labels_getter", "default") == "default":
+            self._arguments["labels_getter"] = _per_box
+        try:
+            transform: Callable[..., Any] = kind(**self._arguments)
+        except (TypeError, ValueError, KeyError) as error:
+            raise ServerError(f"torchvision refuses these arguments: {error}") from None
+        return transform
+
+    def apply(self, sample: Sample) -> None:
+        as_tensor = sample.result is not None or self.name in _ON_TENSORS
+        image, annotations = hand_out(sample, "tensor" if as_tensor else "pil"), sample.annotations
+        if self.name == "GaussianNoise" and sample.result is None:  # Older versions take floats only.
+            take_back(sample, self._transform(image / 255).mul(255).round().clamp(0, 255).byte())
+        elif annotations:
+            pair = self._padding_masks_with(annotations.fill)(image, annotations.to_torchvision())
+            take_pair(sample, annotations, pair, self.name)
+        else:
+            take_back(sample, self._transform(image))
+
+    def _padding_masks_with(self, fill: int) -> Callable[..., Any]:
+        """torchvision would pad a mask with the image's fill, which is some class's number."""
+        if not hasattr(self._transform, "fill"):
+            return self._transform
+        if fill not in self._by_mask_fill:
+            from torchvision.tv_tensors import Mask
+
+            fills = {Mask: fill, "others": self._transform.fill}
+            kind = torchvision_transforms()[self.name]
+            self._by_mask_fill[fill] = kind(**{**self._arguments, "fill": fills})
+        return self._by_mask_fill[fill]
+
+    def _argument(self, key: str, value: Any, base: Path) -> Any:
+        """The object that a config's plain value stands for."""
+        import torch
+        from torchvision.transforms import v2
+        from torchvision.tv_tensors import BoundingBoxFormat
+
+        if key == "interpolation":
+            try:
+                return v2.InterpolationMode(TypeAdapter(Interpolation).validate_python(value))
+            except ValidationError:
+                return _member(v2.InterpolationMode, key, value)
+        if key in ("policy", "format"):
+            return _member(v2.AutoAugmentPolicy if key == "policy" else BoundingBoxFormat, key, value)
+        if key in ("transformation_matrix", "mean_vector"):
+            return torch.tensor(value, dtype=torch.float32)
+        if key == "lambd" or (key == "labels_getter" and ":" in str(value)):
+            return self.load(str(value), base)
+        if key == "fill" and isinstance(value, dict):
+            raise ServerError("give the image's fill alone. Masks are padded with their source's `ignore`.")
+        return value
+
+
+def _member(choices: Any, key: str, value: object) -> Any:
+    name = str(value).rpartition(".")[2].upper()
+    if name not in choices.__members__:
+        raise ServerError(f"unknown {key} {value!r}. {suggest(name, map(str.lower, choices.__members__))}")
+    return choices[name]
+
+
+def _per_box(inputs: Any) -> tuple[Any, ...]:
+    return inputs[1]["labels"], inputs[1]["iscrowd"]

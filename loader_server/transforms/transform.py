@@ -1,0 +1,103 @@
+"""What a transform is, and the kinds of argument that transforms share."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
+
+from loader_server.config.fields import Section
+from loader_server.sample.reader import Pixels
+from loader_server.sample.resample import Filter
+from loader_server.sample.sample import Sample
+from loader_server.sample.warp import WarpFilter
+from loader_server.transforms.conversion import Conversion
+
+Draws = Sequence[float]
+"""A sample's own random numbers for one transform, uniform from 0 up to 1."""
+
+MAX_SIDE = 32_768
+
+
+class Transform(Section):
+    """Its fields are the arguments of the torchvision v2 transform with the same name."""
+
+    model_config = ConfigDict(validate_default=True)  # So that a default equals the same value typed out.
+
+    first_argument: ClassVar[str] = ""
+    """What a lone value, as in `Resize: 256`, stands for, if not the first field."""
+    needs_image: ClassVar[bool] = True
+    """False for a transform that also takes whatever else a external transform has returned."""
+
+    @property
+    def draws(self) -> int:
+        """How many random numbers a sample needs. With none the transform is deterministic, and can be cached."""
+        return 0
+
+    @property
+    def runs_user_code(self) -> bool:
+        return False
+
+    @abstractmethod
+    def __call__(self, sample: Sample, draws: Draws) -> None: ...
+
+    def commutes(self, conversion: Conversion) -> bool:
+        """Whether it may run before this conversion to floats instead of after it, and so on uint8."""
+        return False
+
+    def on_stack(self, images: Pixels, draws: NDArray[np.float64]) -> Pixels | None:
+        """The same bytes for many small images of one size at once, or None if there is no such way."""
+        return None
+
+
+def listed(value: object) -> Sequence[object]:
+    """For arguments that take one value in place of a list."""
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _rising(pair: tuple[float, float]) -> tuple[float, float]:
+    if pair[0] > pair[1]:
+        raise ValueError(f"should be [least, most], not {list(pair)}.")
+    return pair
+
+
+def _filter_name(value: Any) -> Any:
+    by_pillow_number = ["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
+    if type(value) is int and 0 <= value < len(by_pillow_number):
+        return by_pillow_number[value]
+    return str(getattr(value, "value", value)).rpartition(".")[2].lower().replace("_", "-")
+
+
+def _colour(value: object) -> object:
+    if isinstance(value, dict):
+        raise ValueError("should be the image's value alone. Masks are padded with their source's `ignore`.")
+    if len(values := listed(0 if value is None else value)) not in (1, 3):
+        raise ValueError(f"should be one number or three, not {len(values)}.")
+    return values
+
+
+Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
+Sizes = Annotated[tuple[Side, ...], BeforeValidator(listed), Field(min_length=1, max_length=2)]
+Size = Annotated[Sizes, AfterValidator(lambda sides: (sides[0], sides[-1]))]
+"""Height and width. One number stands for both."""
+Probability = Annotated[float, Field(ge=0, le=1)]
+Range = Annotated[tuple[float, float], AfterValidator(_rising)]
+PositiveRange = Annotated[tuple[Annotated[float, Field(gt=0)], float], AfterValidator(_rising)]
+Interpolation = Annotated[Filter, BeforeValidator(_filter_name)]
+WarpInterpolation = Annotated[
+    WarpFilter, BeforeValidator(lambda value: _filter_name(value).removesuffix("-exact"))
+]
+Channels = Annotated[tuple[float, ...], BeforeValidator(_colour)]
+"""One value for all channels, or one for each."""
+Fill = Annotated[tuple[Annotated[float, Field(ge=0, le=255)], ...], BeforeValidator(_colour)]
+
+
+def keeps_black(fill: tuple[float, ...], conversion: Conversion) -> bool:
+    """Whether the fill means the same before and after the conversion."""
+    return not any(fill) and not conversion.normalized
+
+
+def between(draw: float, low: float, high: float) -> float:
+    return low + draw * (high - low)

@@ -1,0 +1,84 @@
+"""What the server and its own child processes say to each other. No peer's bytes ever get here."""
+
+from typing import NamedTuple
+
+from loader_server.config.model import Config
+from loader_server.pipeline.results import DatasetSummary, Failure, PackedRun
+
+INDEX_BITS = 31
+"""A key is `position << INDEX_BITS | index`."""
+INDEX_MASK = (1 << INDEX_BITS) - 1
+
+
+class Build(NamedTuple):
+    config: Config
+    earlier: bytes
+    """`Built.record` of the first build, if this one must give the same datasets."""
+
+
+class Built(NamedTuple):
+    summaries: dict[str, DatasetSummary]
+    record: bytes
+    lost: dict[str, str]
+    """Why each dataset that cannot be built as it was before cannot."""
+
+
+class BuildFailed(NamedTuple):
+    message: str
+
+
+class Forked(NamedTuple):
+    pid: int
+    """0 if the system refused."""
+
+
+class CacheUse(NamedTuple):
+    used: int
+    limit: int
+
+
+class Task(NamedTuple):
+    """Make these samples. The answer is `Done`."""
+
+    dataset: str
+    field: str
+    seed: int
+    epoch: int
+    keys: list[int]
+    pass_count: int
+    slab: slice
+    known_bad: frozenset[int]
+    """Indices that have failed before, and so are not waited for."""
+    verdict: str
+    """If set, the one sample is not tried again: the worker only reports it by name, for this reason."""
+
+
+class Recheck(NamedTuple):
+    """Whether finished chunks are still what their files would give. The answer is a bool for each."""
+
+    dataset: str
+    pass_count: int
+    chunks: list[tuple[list[int], bytes]]
+    """The keys and the `Done.basis` of each."""
+
+
+class Inspect(NamedTuple):
+    """Whether a dataset is still what the config and the disk say. The answer is `Inspected`."""
+
+    dataset: str
+
+
+class Done(NamedTuple):
+    runs: list[PackedRun | Failure]
+    used: int = 0
+    """Bytes of the slab."""
+    size: int = 0
+    """Bytes that all of it takes, in the slab or not."""
+    seconds: float = 0.0
+    cpu: float = 0.0
+    hits: int = 0
+    misses: int = 0
+    tile_hits: int = 0
+    cached: bool = False
+    basis: bytes = b""
+    """Stands for the versions of the files that the samples were made from."""

@@ -1,0 +1,60 @@
+"""A worker process: takes a task, writes its samples into the slab that came with it, and reports."""
+
+import contextlib
+import os
+import time
+
+import numpy as np
+
+from loader_server.pipeline.keys import Keys
+from loader_server.pipeline.packing import Packer
+from loader_server.pipeline.registry import DatasetRegistry
+from loader_server.pipeline.results import Failure
+from loader_server.sources.storage.urls import redact
+from loader_server.workers.channel import Channel
+from loader_server.workers.messages import INDEX_BITS, INDEX_MASK, Done, Inspect, Recheck, Task
+
+
+def serve_tasks(channel: Channel, registry: DatasetRegistry, arena: memoryview) -> None:
+    # The server learns of a death when the channel closes, so no child of the user's code may hold it.
+    os.register_at_fork(after_in_child=channel.socket.close)
+    with contextlib.suppress(EOFError):
+        while True:
+            for task in channel.receive():
+                match task:
+                    case Task():
+                        channel.send(_perform(task, registry, arena[task.slab]))
+                    case Recheck():
+                        channel.send(_recheck(task, registry))
+                    case Inspect():
+                        channel.send(registry.inspect(task.dataset))
+
+
+def _perform(task: Task, registry: DatasetRegistry, slab: memoryview) -> Done:
+    began, cpu = time.monotonic(), time.process_time()
+    dataset, packed = registry.dataset(task.dataset), np.array(task.keys, np.int64)
+    keys = Keys(
+        task.seed, task.epoch, packed >> INDEX_BITS, packed & INDEX_MASK, task.pass_count, task.known_bad
+    )
+    if task.verdict:
+        index = int(keys.indices[0])
+        message = f"{task.dataset}: {dataset.source.name(index)} (index {index}) {task.verdict}"
+        return Done([Failure(redact(message), replaceable=False)])
+    maker, memory, counts = dataset.makers[task.field], registry.memory, registry.counts
+    generation = memory and memory.generation
+    for cached in (True, False):
+        counts.hits = counts.misses = counts.tile_hits = 0
+        packer = Packer(slab)
+        packer.pack(maker.make(keys, cached))
+        if generation == (memory and memory.generation):  # Else the cache changed under the reads.
+            break
+    times = time.monotonic() - began, time.process_time() - cpu
+    uses = counts.hits, counts.misses, counts.tile_hits
+    return Done(packer.runs, packer.used, packer.size, *times, *uses, maker.holds(keys), maker.basis())
+
+
+def _recheck(task: Recheck, registry: DatasetRegistry) -> list[bool]:
+    maker = registry.dataset(task.dataset).makers[""]
+    return [
+        maker.is_current(np.array(keys) & INDEX_MASK, task.pass_count, basis) for keys, basis in task.chunks
+    ]
