@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -33,6 +33,7 @@ class _Index(NamedTuple):
 
 
 class ImageFolderSpec(LabelledSpec):
+    type: Literal["image_folder"]
     root: Location
 
     @property

@@ -6,6 +6,7 @@ import os
 import posixpath
 from array import array
 from dataclasses import dataclass, field
+from typing import Literal
 
 import xxhash
 
@@ -36,6 +37,7 @@ class _Index:
 
 
 class ManifestSpec(LabelledSpec):
+    type: Literal["manifest"]
     path: Location
     root: Location | None = None
     path_column: str | None = None

@@ -31,6 +31,7 @@ def _factory_name(factory: Any) -> Any:
 
 
 class PythonSpec(SourceSpec):
+    type: Literal["python"]
     factory: Annotated[str, BeforeValidator(_factory_name)]
     kwargs: Annotated[dict[str, Any], BeforeValidator(lambda keys: {} if keys is None else keys)] = {}
     persistent: bool = False

@@ -23,6 +23,7 @@ from loader_server.sources.storage.storage import Storage
 class CocoSpec(ClassesSpec):
     task = "detection"
 
+    type: Literal["coco"]
     images: Location
     annotations: Location
     masks: bool = False

@@ -1,7 +1,7 @@
 """Images with a mask of class numbers each, matched by name."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -33,6 +33,7 @@ _FEWEST_LOOKS, _MOST_LOOKS = 8, 200
 class SegmentationSpec(ClassesSpec):
     task = "segmentation"
 
+    type: Literal["segmentation"]
     images: Location
     masks: Location
     image_suffix: str = ""

@@ -6,7 +6,7 @@ Parquet is read by compressed pages of many rows, so the images are copied once 
 import importlib.util
 import json
 from collections.abc import Sequence
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 from loader_protocol.text import suggest
 from loader_server.config.fields import Location, OneOrMore
@@ -23,6 +23,7 @@ class ParquetSpec(ShardedSpec):
     suffixes = (".parquet", ".parq")
     threaded = True
 
+    type: Literal["parquet"]
     files: OneOrMore[Location]
     image_column: str | None = None
     label_column: OneOrMore[str] | None = None

@@ -7,7 +7,7 @@ import tarfile
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import IO, Any, BinaryIO, cast
+from typing import IO, Any, BinaryIO, Literal, cast
 
 from loader_server.config.fields import Location, OneOrMore
 from loader_server.sources.shards.index import FlatCopy, ShardIndex
@@ -30,6 +30,7 @@ class _Sample:
 class TarSpec(ShardedSpec):
     suffixes = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
+    type: Literal["tar"]
     shards: OneOrMore[Location]
     image: str | None = None
     """The extension of the image, where a sample has several."""
