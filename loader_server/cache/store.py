@@ -7,14 +7,13 @@ source file, a torn write, a full disk or a damaged store all look the same: a m
 import contextlib
 import fcntl
 import os
-import struct
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
+from loader_server.cache.records import verified, wait_for_lock, with_checksum, write_all
 from loader_server.errors import ServerError
 from loader_server.runtime.logs import log
 from loader_server.runtime.shared_memory import shared_zeros
@@ -22,9 +21,8 @@ from loader_server.runtime.shared_memory import shared_zeros
 VERSION = 1
 
 _ENTRY = np.dtype([("name", "<u8"), ("offset", "<u8"), ("length", "<u8")])
-_CHECKSUM = struct.Struct("<Q")
 _MAX_RECORD = 1 << 30
-_LOCK_TRIES = 1000
+_LOCK_SECONDS = 1
 
 
 class Store:
@@ -56,15 +54,15 @@ class Store:
 
     def put(self, index: int, file_version: bytes, record: bytes) -> None:
         """Raises `OSError` if the disk does not take it."""
-        data = _CHECKSUM.pack(self._checksum(index, file_version, record)) + record
-        if not self._lock():
+        data = with_checksum(record, self._record_key(index, file_version))
+        if not wait_for_lock(fcntl.lockf, self._log, _LOCK_SECONDS):
             return
         try:
             offset = os.fstat(self._records).st_size
-            _write(self._records, data, offset)
+            write_all(self._records, data, offset)
             end = os.fstat(self._log).st_size
             entry = np.array((self._keys[index], offset, len(data)), _ENTRY)
-            _write(self._log, entry.tobytes(), end - end % _ENTRY.itemsize)  # Over a torn entry, if any.
+            write_all(self._log, entry.tobytes(), end - end % _ENTRY.itemsize)  # Over a torn entry, if any.
         finally:
             fcntl.lockf(self._log, fcntl.LOCK_UN)
         self._places[index] = offset, len(data)
@@ -78,38 +76,21 @@ class Store:
         read_only = path.exists() and not os.access(path, os.W_OK)
         return os.open(path, os.O_RDONLY if read_only else os.O_RDWR | os.O_CREAT, 0o666)
 
-    def _lock(self) -> bool:
-        """A frozen writer must not stop the others, so this gives up after about a second."""
-        for _ in range(_LOCK_TRIES):
-            try:
-                fcntl.lockf(self._log, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError):
-                time.sleep(0.001)
-            else:
-                return True
-        return False
-
     def _key(self, index: int) -> int:
         return xxhash.xxh3_64_intdigest(os.fsencode(self._name(index)))
 
-    def _checksum(self, index: int, file_version: bytes, record: bytes | memoryview) -> int:
-        return xxhash.xxh3_64_intdigest(
-            record, xxhash.xxh3_64_intdigest(file_version, self._keys.item(index))
-        )
+    def _record_key(self, index: int, file_version: bytes) -> int:
+        return xxhash.xxh3_64_intdigest(file_version, self._keys.item(index))
 
     def _read(self, index: int, file_version: bytes) -> memoryview | None:
         offset, length = self._places[index].tolist()
-        if not _CHECKSUM.size <= length <= _MAX_RECORD:
+        if not 0 < length <= _MAX_RECORD:
             return None
         try:
             data = memoryview(os.pread(self._records, length, offset))
         except (OSError, OverflowError):
             return None
-        record = data[_CHECKSUM.size :]
-        whole = len(data) == length and _CHECKSUM.unpack_from(data)[0] == self._checksum(
-            index, file_version, record
-        )
-        return record if whole else None
+        return verified(data, self._record_key(index, file_version))
 
     def _catch_up(self) -> bool:
         """Read the entries that are new to this process, and say whether there were any."""
@@ -123,9 +104,3 @@ class Store:
                 ours = self._keys[indices] == entries["name"]
                 self._places[indices[ours]] = np.stack([entries["offset"], entries["length"]], 1)[ours]
         return self._log_read > before
-
-
-def _write(descriptor: int, data: bytes, offset: int) -> None:
-    while data:
-        written = os.pwrite(descriptor, data, offset)
-        data, offset = data[written:], offset + written

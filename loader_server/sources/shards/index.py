@@ -8,21 +8,19 @@ import fcntl
 import os
 import tempfile
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import msgpack
-import xxhash
 
 from loader_protocol.hashing import digest
+from loader_server.cache.records import verified, wait_for_lock, with_checksum, write_all
 from loader_server.errors import ServerError
 from loader_server.runtime.logs import log
 
 VERSION = 1
-CHECKSUM_BYTES = 8
 _STALLED_SECONDS = 600
 
 
@@ -44,15 +42,6 @@ class ShardIndex:
         self.labels.append(label)
 
 
-def sealed(data: bytes) -> bytes:
-    return data + xxhash.xxh3_64_digest(data)
-
-
-def unsealed(record: bytes) -> bytes | None:
-    data = record[:-CHECKSUM_BYTES]
-    return data if xxhash.xxh3_64_digest(data) == record[-CHECKSUM_BYTES:] else None
-
-
 class FlatCopy:
     """Images end to end, each with a checksum. Several threads may add to it."""
 
@@ -61,13 +50,11 @@ class FlatCopy:
         self._folder, self._end, self._lock = folder, 0, threading.Lock()
 
     def add(self, image: bytes) -> tuple[int, int]:
-        record = memoryview(sealed(image))
+        record = with_checksum(image)
         with self._lock:
             start, self._end = self._end, self._end + len(record)
-        written = 0
         try:
-            while written < len(record):
-                written += os.pwrite(self.descriptor, record[written:], start + written)
+            write_all(self.descriptor, record, start)
         except OSError as error:
             raise _no_room(self._folder, error) from None
         return start, len(record)
@@ -90,7 +77,7 @@ class SavedIndex:
 
     def _load(self) -> ShardIndex | None:
         with contextlib.suppress(OSError, ValueError, TypeError):
-            packed = unsealed(self.index_path.read_bytes()) or b""
+            packed = verified(self.index_path.read_bytes()) or b""
             index = ShardIndex(**msgpack.unpackb(packed, unicode_errors="surrogateescape"))
             end = max(map(sum, zip(index.offsets, index.lengths, strict=True)), default=0)
             if not index.copied or self.copy_path.stat().st_size >= end:
@@ -119,23 +106,22 @@ class SavedIndex:
         return index
 
     def _lock(self, descriptor: int) -> None:
-        """Waits for another server that is at the same work, for as long as that one gets on."""
-        size, since = -1, time.monotonic()
-        while time.monotonic() - since < _STALLED_SECONDS:
-            with contextlib.suppress(BlockingIOError):
-                return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if size < 0:
-                log.info("Waiting for another process that is writing an index in %s.", self._folder)
-            if (now := self.copy_path.stat().st_size if self.copy_path.exists() else 0) != size:
-                size, since = now, time.monotonic()
-            time.sleep(0.1)
+        """Waits for another server that is indexing this shard, for as long as its copy grows."""
+        if wait_for_lock(fcntl.flock, descriptor, 0):
+            return
+        log.info("Waiting for another process that is writing an index in %s.", self._folder)
+        last_size = None
+        while (size := self.copy_path.stat().st_size if self.copy_path.exists() else 0) != last_size:
+            if wait_for_lock(fcntl.flock, descriptor, _STALLED_SECONDS):
+                return
+            last_size = size
         raise ServerError(f"another process has held {self._folder} for {_STALLED_SECONDS} s. End it.")
 
     def _save(self, index: ShardIndex, copy: int) -> None:
         try:
             os.fsync(copy)  # The index vouches for the copy, so it must not reach the disk first.
             packed = msgpack.packb(vars(index), unicode_errors="surrogateescape", default=str)
-            self.index_path.write_bytes(sealed(packed))
+            self.index_path.write_bytes(with_checksum(packed))
         except OSError as error:
             log.warning("Cannot save an index in %s: %s. Going on without.", self._folder, error.strerror)
 

@@ -15,6 +15,7 @@ import numpy as np
 import xxhash
 
 from loader_protocol.hashing import digest
+from loader_server.cache.records import verified
 from loader_server.errors import ServerError
 from loader_server.runtime.inputs.recorder import watch
 from loader_server.runtime.logs import log
@@ -25,7 +26,7 @@ from loader_server.sources.labels.classes import LabelledSpec
 from loader_server.sources.labels.column import Labels
 from loader_server.sources.names import Names
 from loader_server.sources.progress import Progress
-from loader_server.sources.shards.index import FlatCopy, SavedIndex, ShardIndex, temporary_copy, unsealed
+from loader_server.sources.shards.index import FlatCopy, SavedIndex, ShardIndex, temporary_copy
 from loader_server.sources.storage.fetching import IN_FLIGHT, Fetcher
 from loader_server.sources.storage.patterns import expand
 from loader_server.sources.storage.remote_files import Checks
@@ -247,7 +248,7 @@ class ShardSource(ImageSource):
                 record = os.pread(self._copy.descriptor, length, offset)
         except FileNotFoundError:
             record = b""
-        if (data := unsealed(record)) is None:
+        if (data := verified(record)) is None:
             if saved:
                 saved.index_path.unlink(missing_ok=True)
             raise ServerError(
