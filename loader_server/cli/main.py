@@ -21,7 +21,7 @@ SUBCOMMANDS = {
     "prepare": "prepare.command",
     "run": "run",
     "status": "status.command",
-    "schema": "schema.command",
+    "schema": "schema",
 }
 
 

@@ -1,5 +1,6 @@
 """The kinds of value that a config holds, and how a wrong one is reported."""
 
+import functools
 import os
 import typing
 from pathlib import Path
@@ -11,6 +12,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    TypeAdapter,
     ValidationError,
     ValidationInfo,
     WrapValidator,
@@ -72,21 +74,39 @@ def expecting(expected: str) -> WrapValidator:
     return WrapValidator(check)
 
 
+_adapter = functools.cache(TypeAdapter)
+
+
 def parse(kind: type[S], data: object, where: str, base: Path, **context: object) -> S:
-    """Check `data`, which stands at `where` in the config, and raise one message for what is wrong."""
+    """Check `data`, which stands at `where` in the config, and raise one message for what is wrong.
+
+    `kind` is a section, or a union of sections that is discriminated by the key `type`.
+    """
     try:
-        return kind.model_validate(data, context={"base": base, **context})
+        section: S = _adapter(kind).validate_python(data, context={"base": base, **context})
     except ValidationError as error:
         # A misspelt key also shows up as a missing one, which is the less helpful half.
         first = min(error.errors(), key=lambda details: details["type"] != "extra_forbidden")
         raise ServerError(_explain(kind, first, where)) from None
+    return section
 
 
-def _explain(kind: type[BaseModel], details: ErrorDetails, where: str) -> str:
-    path: list[str] = [where] if where else []
-    holder: type[BaseModel] = kind
-    annotation: Any = kind
-    for part in details["loc"]:
+def by_type(union: Any) -> dict[str, type[Section]]:
+    """The sections of a discriminated union, by their `type`."""
+    members = typing.get_args(typing.get_args(union)[0])
+    return {typing.get_args(member.model_fields["type"].annotation)[0]: member for member in members}
+
+
+def _explain(kind: Any, details: ErrorDetails, where: str) -> str:
+    keys = details["loc"]
+    if details["type"] in ("union_tag_not_found", "union_tag_invalid"):
+        name = details["input"].get("type")
+        problem = "the key 'type' is missing." if name is None else f"unknown type {name!r}."
+        return f"{where}: {problem} {suggest(name or '', by_type(kind))}"
+    if typing.get_origin(kind) is Annotated:  # The place of a union's error starts with the type.
+        kind, keys = by_type(kind)[str(keys[0])], keys[1:]
+    path, holder, annotation = [where] if where else [], kind, kind
+    for part in keys:
         if isinstance(annotation, type) and issubclass(annotation, BaseModel):
             holder, field = annotation, annotation.model_fields.get(str(part))
             annotation = field.annotation if field else None

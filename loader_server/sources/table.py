@@ -1,11 +1,11 @@
 """Every source, by the `type` that names it."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from loader_protocol.text import suggest
+from pydantic import Discriminator
+
 from loader_server.config.fields import parse
-from loader_server.errors import ServerError
 from loader_server.sources.base import SourceSpec
 from loader_server.sources.coco.source import CocoSpec
 from loader_server.sources.image_folder import ImageFolderSpec
@@ -15,20 +15,11 @@ from loader_server.sources.segmentation.source import SegmentationSpec
 from loader_server.sources.shards.parquet import ParquetSpec
 from loader_server.sources.shards.tar import TarSpec
 
-SOURCES: dict[str, type[SourceSpec]] = {
-    "image_folder": ImageFolderSpec,
-    "manifest": ManifestSpec,
-    "tar": TarSpec,
-    "parquet": ParquetSpec,
-    "python": PythonSpec,
-    "segmentation": SegmentationSpec,
-    "coco": CocoSpec,
-}
+AnySource: Any = Annotated[
+    ImageFolderSpec | ManifestSpec | TarSpec | ParquetSpec | PythonSpec | SegmentationSpec | CocoSpec,
+    Discriminator("type"),
+]
 
 
 def parse_source(section: dict[str, Any], where: str, base: Path) -> SourceSpec:
-    kind = section.get("type")
-    if not isinstance(kind, str) or kind not in SOURCES:
-        problem = "the key 'type' is missing." if kind is None else f"unknown type {kind!r}."
-        raise ServerError(f"{where}: {problem} {suggest(kind or '', SOURCES)}")
-    return parse(SOURCES[kind], section, where, base)
+    return parse(AnySource, section, where, base)

@@ -1,3 +1,4 @@
+import functools
 import json
 import re
 
@@ -5,8 +6,8 @@ import pytest
 from jsonschema import Draft202012Validator
 from ruamel.yaml import YAML
 
-from loader_server.cli.schema.generator import config_schema
-from loader_server.sources.table import SOURCES
+from loader_server.config.fields import by_type
+from loader_server.sources.table import AnySource
 from loader_server.transforms.table import TRANSFORMS
 from tests.cli.running import call
 from tests.kit import ROOT
@@ -23,7 +24,7 @@ datasets:
       - Resize: 256
       - RandomApply: {p: 0.8, transforms: [{ColorJitter: {brightness: 0.4}}]}
       - RandomPerspective: {distortion_scale: 0.2}
-      - {factory: "mine:step", kwargs: {strength: 2}}
+      - {factory: "mine:transform", kwargs: {strength: 2}}
       - Views: {each: [[ToTensor], [{CenterCrop: {size: [3, 4]}}]]}
       - Normalize: {mean: 0.5, std: [0.2, 0.2, 0.2]}
   pairs:
@@ -35,6 +36,11 @@ datasets:
 """
 
 
+@functools.cache
+def config_schema():
+    return json.loads(call("schema").stdout)
+
+
 def errors(text):
     document = json.loads(json.dumps(YAML(typ="safe").load(text)))
     return [error.message for error in Draft202012Validator(config_schema()).iter_errors(document)]
@@ -42,14 +48,12 @@ def errors(text):
 
 def test_the_committed_schema_is_current():
     fix = "run: loader-server schema > docs/config.schema.json"
-    assert json.loads((ROOT / "docs/config.schema.json").read_text()) == json.loads(call("schema").stdout), (
-        fix
-    )
+    assert json.loads((ROOT / "docs/config.schema.json").read_text()) == config_schema(), fix
 
 
-def test_it_is_a_schema_with_every_source_and_step():
+def test_it_is_a_schema_with_every_source_and_transform():
     Draft202012Validator.check_schema(schema := config_schema())
-    assert {*TRANSFORMS, *(spec.__name__ for spec in SOURCES.values())} <= set(schema["$defs"])
+    assert {*TRANSFORMS, *(spec.__name__ for spec in by_type(AnySource).values())} <= set(schema["$defs"])
 
 
 def test_every_way_to_write_a_config_passes():

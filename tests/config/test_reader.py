@@ -7,12 +7,13 @@ from hypothesis import strategies as st
 
 from loader_protocol.hashing import digest
 from loader_server.config.edits import find_edit
+from loader_server.config.fields import by_type
 from loader_server.config.model import CacheConfig, DatasetConfig, Settings
 from loader_server.config.reader import MAX_BYTES, read_config
 from loader_server.errors import ServerError
 from loader_server.pipeline.registry import DatasetRegistry
 from loader_server.runtime.inputs.records import Inputs
-from loader_server.sources.table import SOURCES
+from loader_server.sources.table import AnySource, parse_source
 from tests.kit import ROOT, command_line
 
 CLEAN = """\
@@ -106,6 +107,24 @@ def test_a_fault_is_named(read, text, message):
         read(text)
 
 
+@pytest.mark.parametrize(
+    ("section", "message"),
+    [
+        ({"root": "a"}, ": the key 'type' is missing. Choose from: image_folder, manifest, tar"),
+        ({"type": None}, ": the key 'type' is missing"),
+        ({"type": "cocoa"}, ": unknown type 'cocoa'. Did you mean 'coco'"),
+        ({"type": ["tar"]}, r": unknown type \['tar'\]"),
+        ({"type": 7}, ": unknown type 7. Choose from"),
+        ({"type": "tar"}, ": the key 'shards' is missing"),
+        ({"type": "tar", "shard": "a"}, ": unknown key 'shard'. Did you mean 'shards'"),
+        ({"type": "tar", "shards": ["a", ""]}, ".shards.1: should be a path"),
+    ],
+)
+def test_a_fault_in_a_source_is_named_with_its_place(section, message, tmp_path):
+    with pytest.raises(ServerError, match=f"^datasets.a.source{message}"):
+        parse_source(section, "datasets.a.source", tmp_path)
+
+
 pieces = st.sampled_from(
     [*"{}[]:,&*!?-'\"\n |>%", "<<", "null", "1", ".inf", "!!int ", "!!bool ", "!!set ", "~"]
 )
@@ -133,7 +152,7 @@ def test_the_docs_name_every_key():
     for section in (Settings, CacheConfig, DatasetConfig):
         assert [key for key in section.model_fields if f"`{key}`" not in config] == []
     for kind in ("image_folder", "manifest", "tar", "parquet", "python"):
-        assert [key for key in SOURCES[kind].model_fields if f"`{key}`" not in sources] == []
+        assert [key for key in by_type(AnySource)[kind].model_fields if f"`{key}`" not in sources] == []
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,7 @@ class Sources:
 @pytest.fixture
 def make(png, tar_bytes, module, monkeypatch):
     for user in coco, segmentation, shards:  # A fork for each of several hundred indexes would take long.
-        monkeypatch.setattr(user, "aside", lambda work, needed=True: work())
+        monkeypatch.setattr(user, "run_in_subprocess", lambda work, needed=True: work())
     return Sources(png, tar_bytes, module(DATASET))
 
 
