@@ -188,7 +188,8 @@ class DatasetRegistry:
             makers[""] = self._maker(name, source)
         _give_back_heap()
         has_state = isinstance(source, SampleSource)
-        return Dataset(source, makers, DatasetSummary(info, source.min_chunk, has_state, source.persistent))
+        summary = DatasetSummary(info, source.min_chunk, has_state, source.persistent, identity=name)
+        return Dataset(source, makers, summary)
 
     def _maker(self, name: str, source: Source) -> Pipeline:
         options = self._config.settings.datasets[name]

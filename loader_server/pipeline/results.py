@@ -17,6 +17,8 @@ class DatasetSummary:
     """Whether making samples may change the worker, as a user's Dataset may."""
     persistent: bool = False
     """Whether such a worker may go on into the next epoch."""
+    identity: str = ""
+    """Trainers share samples if they have the same seed, and their datasets have the same identity."""
 
 
 class Inspected(NamedTuple):

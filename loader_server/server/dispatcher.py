@@ -1,25 +1,23 @@
 """Joins the scheduler to the pool: lends slabs, hands out chunks, and takes in the results."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from loader_protocol.report import CacheReport
 from loader_protocol.samples import Run
 from loader_server.config.model import Config
-from loader_server.errors import ServerError
-from loader_server.pipeline.results import DatasetSummary, Failure
+from loader_server.pipeline.results import Failure
 from loader_server.runtime import machine
 from loader_server.runtime.logs import log
-from loader_server.runtime.shared_memory import SharedFile
 from loader_server.server.bad_samples import BadSamples
 from loader_server.server.bindings import Bindings
 from loader_server.server.scheduler import Scheduler
 from loader_server.server.state import Chunk, Client, Job
 from loader_server.server.window import Window
 from loader_server.workers.arena import NO_SLAB, Arena
-from loader_server.workers.messages import INDEX_MASK, Built, Done, Recheck, Task
+from loader_server.workers.balancer import Assignment
+from loader_server.workers.messages import INDEX_MASK, Done, Recheck, Task
 from loader_server.workers.pool import Pool
-from loader_server.workers.roster import Assignment
 
 _WINDOW_SHARE = 0.1
 _WINDOW_MOST = 4 << 30
@@ -33,15 +31,11 @@ _MAX_STRIKES = 4
 
 
 class Dispatcher:
-    def __init__(self, config: Config, workers: int, on_lost: Callable[[dict[str, str]], None]) -> None:
-        self.summaries: dict[str, DatasetSummary] = {}
-        self.lost: dict[str, str] = {}
-        """Why each dataset that can no longer be served cannot."""
+    def __init__(self, config: Config, workers: int) -> None:
         self.made, self.busy, self.cpu = 0, 0.0, 0.0
         self.cache = CacheReport()
         self.bad = BadSamples(config)
         self._config = config
-        self._on_lost = on_lost
         self._bindings = Bindings()
         total = machine.memory().total
         setting = config.settings.cache.window
@@ -49,10 +43,9 @@ class Dispatcher:
         if setting not in ("auto", limit):
             log.warning("cache.window is held to half of the memory, %s bytes.", f"{limit:,}")
         self.window = Window(limit, lambda chunk: self._arena.take_back(chunk.slab))
-        self._shared = SharedFile.create("samples", total + self.window.limit)
-        self._arena = Arena(len(self._shared.view))
+        self.pool = Pool(config, list(config.settings.datasets), workers, total + limit)
+        self._arena = Arena(len(self.pool.arena.view))
         self.scheduler = Scheduler(self.window, workers, int(_BATCH_SHARE * total))
-        self.pool = Pool(config, workers, self._shared.descriptor, self)
         self.tidy(())
 
     def hand_out(self) -> None:
@@ -60,12 +53,12 @@ class Dispatcher:
 
         def room(job: Job) -> int:
             """A job that must wait for a worker is not overtaken, or it might wait for ever."""
-            trainer, roster = job.client.trainer, self.pool.roster
-            if not self.pool.built or roster.tier(trainer) in waiting_tiers:
+            trainer, balancer = job.client.trainer, self.pool.balancer
+            if not self.pool.built or balancer.tier(trainer) in waiting_tiers:
                 return 0
-            free = roster.room(trainer, self._bindings.of_job(job, self.summaries[job.group.dataset]))
+            free = balancer.room(trainer, self._bindings.of_job(job, self.pool.summaries[job.group.dataset]))
             if not free:
-                waiting_tiers.add(roster.tier(trainer))
+                waiting_tiers.add(balancer.tier(trainer))
             return free
 
         while chunk := self.scheduler.plan(room):
@@ -85,18 +78,7 @@ class Dispatcher:
             allowed = memory.allowance(self.window.used, _WINDOW_SHARE, _WINDOW_RESERVE)
             self.window.resize(min(allowed, _WINDOW_MOST))
         for start, stop in self._arena.take_surplus(min(_SPARE_BYTES, memory.free // 8) if clients else 0):
-            self._shared.give_back(start, stop)
-
-    def built(self, built: Built) -> None:
-        self.summaries, self.lost = built.summaries, built.lost
-        for reason in built.lost.values():
-            log.error("%s", reason)
-        self._on_lost(built.lost)
-
-    def build_failed(self, message: str) -> None:
-        if not self.summaries:
-            raise ServerError(message)
-        log.error("%s Trying again.", message)
+            self.pool.arena.give_back(start, stop)
 
     def _assign(self, chunk: Chunk) -> None:
         group = chunk.group
@@ -111,7 +93,7 @@ class Dispatcher:
             chunk.slab,
         )
         task = Task(*what, self.bad.among(group.dataset, chunk.keys), self._verdict(chunk))
-        binding = self._bindings.of_chunk(chunk, self.summaries[group.dataset])
+        binding = self._bindings.of_chunk(chunk, self.pool.summaries[group.dataset])
 
         def give_to_another() -> None:
             slab, chunk.slab = chunk.slab, NO_SLAB  # The worker may yet write there.
@@ -137,18 +119,18 @@ class Dispatcher:
         def fail(*cause: object) -> None:
             settle([False] * len(chunks))
 
-        if dataset in self.lost:
+        if dataset in self.pool.lost:
             fail()
             return
         task = Recheck(dataset, pass_count, [(chunk.keys, chunk.basis) for chunk in chunks])
         self.pool.assign(Assignment(task, trainer, settle, fail, fail))
 
     def _retire(self, clients: Collection[Client]) -> None:
-        self._bindings.forget(clients, {worker.binding for worker in self.pool.roster.workers})
+        self._bindings.forget(clients, {worker.binding for worker in self.pool.balancer.workers})
         self.pool.retire_surplus(self._bindings.wanted)
 
     def _done(self, chunk: Chunk, done: Done) -> None:
-        group, slab = chunk.group, self._shared.view[chunk.slab]
+        group, slab = chunk.group, self.pool.arena.view[chunk.slab]
         runs, errors, row, failed = [], {}, 0, 0
         for part in done.runs:
             if isinstance(part, Failure):

@@ -6,9 +6,9 @@ from loader_protocol.messages import Hello, Refusal
 from loader_server.pipeline.results import Inspected
 from loader_server.runtime.logs import log
 from loader_server.server.sockets import Peer
+from loader_server.workers.balancer import Assignment
 from loader_server.workers.messages import Inspect
 from loader_server.workers.pool import Pool
-from loader_server.workers.roster import Assignment
 
 _MAX_WAITING = 4096
 

@@ -32,7 +32,6 @@ from loader_protocol.report import DatasetReport, Report, TrainerReport
 from loader_protocol.text import suggest
 from loader_server.config.model import Config
 from loader_server.pipeline.results import Inspected
-from loader_server.runtime import machine
 from loader_server.runtime.logs import log
 from loader_server.server.checks import choose_dataset, has_room, read_keys
 from loader_server.server.dispatcher import Dispatcher
@@ -40,6 +39,7 @@ from loader_server.server.greetings import Greetings
 from loader_server.server.scheduler import Reply
 from loader_server.server.sockets import Peer, Sockets
 from loader_server.server.state import Client
+from loader_server.workers.pool import worker_count
 
 _WORKERS_PER_IO_THREAD = 4
 _WORKERS_PER_LANE = 8
@@ -54,14 +54,14 @@ _SENDING_MS = 10
 class ServerLoop:
     def __init__(self, config: Config, local: Path) -> None:
         settings = config.settings
-        loaders = machine.cores() if settings.workers == "auto" else settings.workers
+        workers = worker_count(config)
         encrypted = settings.address is not None and settings.address.startswith(ENCRYPTED)
         key = ensure_key(key_path(settings.key_file)) if encrypted else None
         self._config = config
-        self._lanes = min(_MAX_LANES, math.ceil(loaders / _WORKERS_PER_LANE))
-        machine.check_limits(loaders)
-        self._sockets = Sockets(local, settings.address, key, 1 + math.ceil(loaders / _WORKERS_PER_IO_THREAD))
-        self._dispatcher = Dispatcher(config, loaders, self._lost_datasets)
+        self._lanes = min(_MAX_LANES, math.ceil(workers / _WORKERS_PER_LANE))
+        self._sockets = Sockets(local, settings.address, key, 1 + math.ceil(workers / _WORKERS_PER_IO_THREAD))
+        self._dispatcher = Dispatcher(config, workers)
+        self._pool = self._dispatcher.pool
         self._scheduler = self._dispatcher.scheduler
         self._clients: dict[Peer, Client] = {}
         self._peers: dict[Client, Peer] = {}
@@ -72,23 +72,24 @@ class ServerLoop:
         self._ready = False
 
     def serve(self, stopped: Callable[[], bool], on_ready: Callable[[Report], None]) -> None:
-        pool = self._dispatcher.pool
-        pool.tick(0)
-        before = next_beat = time.monotonic()
+        pool = self._pool
+        pool.advance(())
+        next_beat = time.monotonic()
         notice = _FIRST_NOTICE_SECONDS
         while True:
             sources = self._poll()
             if stopped():  # SLURM and systemd signal the workers too, and those deaths are no news.
                 return
             now = time.monotonic()
-            pool.tick(now - before)
-            before = now
+            pool.advance(sources)
+            if pool.lost:
+                self._lost_datasets(pool.lost)
             self._read(sources)
             self._collect_sent()
             self._greetings.hand_out()
             self._dispatcher.hand_out()
             self._send_replies()
-            if not self._ready and len(pool.pids) == pool.roster.size:
+            if not self._ready and len(pool.pids) == pool.balancer.size:
                 self._ready = True
                 on_ready(self.report())
             if not self._ready and now > self._began + notice:
@@ -125,7 +126,7 @@ class ServerLoop:
             cache=dataclasses.replace(dispatcher.cache, **dispatcher.pool.cache._asdict()),
             datasets=[
                 DatasetReport(n, o.info.size, dispatcher.bad.count(n))
-                for n, o in dispatcher.summaries.items()
+                for n, o in self._pool.summaries.items()
             ],
             trainers=[_report_trainer(lanes) for lanes in trainers.values()],
         )
@@ -136,18 +137,12 @@ class ServerLoop:
             self._send(peer, Beat())
 
     def _poll(self) -> list[Any]:
-        pool = self._dispatcher.pool
-        watched: list[tuple[Any, int]] = [(each, zmq.POLLIN) for each in self._sockets.sockets]
-        watched += [
-            (d, zmq.POLLIN | zmq.POLLOUT if c.backlog else zmq.POLLIN) for d, c in pool.channels.items()
-        ]
+        watched = [(each, zmq.POLLIN) for each in self._sockets.sockets] + self._pool.watched
         return [source for source, _ in zmq.zmq_poll(watched, _SENDING_MS if self._leaving else _IDLE_MS)]
 
     def _read(self, sources: list[Any]) -> None:
-        pool = self._dispatcher.pool
         for source in sources:
             if isinstance(source, int):
-                pool.read(source)
                 continue
             for peer, frames in self._sockets.receive(source):
                 try:
@@ -161,7 +156,7 @@ class ServerLoop:
         client = self._clients.get(peer)
         match message:
             case Request() if client:
-                summary = self._dispatcher.summaries[client.dataset]
+                summary = self._pool.summaries[client.dataset]
                 keys = read_keys(message, client, summary.info)
                 if isinstance(keys, Refusal):
                     return keys
@@ -187,7 +182,7 @@ class ServerLoop:
             return Refusal("wait", "the server is still building its index")
         if refusal := self._turn_away(hello.trainer[:_NAME_LENGTH]):
             return refusal
-        name = choose_dataset(hello, self._dispatcher.summaries)
+        name = choose_dataset(hello, self._pool.summaries)
         if isinstance(name, Refusal):
             return name
         self._sockets.widen(peer)
@@ -204,18 +199,18 @@ class ServerLoop:
 
     def _admit(self, peer: Peer, hello: Hello, name: str, warning: str) -> Message:
         dispatcher = self._dispatcher
-        if name not in dispatcher.summaries:
+        if name not in self._pool.summaries:
             return Refusal(
-                "dataset", f"The server has no dataset {name!r:.100}. {suggest(name, dispatcher.summaries)}"
+                "dataset", f"The server has no dataset {name!r:.100}. {suggest(name, self._pool.summaries)}"
             )
-        if name in dispatcher.lost:
-            return Refusal("stale", dispatcher.lost[name])
+        if name in self._pool.lost:
+            return Refusal("stale", self._pool.lost[name])
         allowance = self._config.settings.client_allowance // self._lanes
         client = self._clients[peer] = Client(hello.trainer[:_NAME_LENGTH], name, allowance)
         self._peers[client] = peer
-        variables, loaders = self._config.variables.get(name, {}), dispatcher.pool.roster.size
+        variables, loaders = self._config.variables.get(name, {}), dispatcher.pool.balancer.size
         return Welcome(
-            dispatcher.summaries[name].info, loaders, self._lanes, variables=variables, warning=warning
+            self._pool.summaries[name].info, loaders, self._lanes, variables=variables, warning=warning
         )
 
     def _turn_away(self, trainer: str) -> Refusal | None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import resource
 import signal
 from collections.abc import Callable
 from pathlib import Path
@@ -12,8 +11,6 @@ from loader_protocol.report import Report
 from loader_server.config.model import Config
 from loader_server.errors import ServerError
 from loader_server.server.loop import ServerLoop
-
-_DESCRIPTORS = 8192
 
 
 def run_server(
@@ -25,10 +22,6 @@ def run_server(
     caught: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, frame: caught.append(number))
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # Each connection and each worker takes a descriptor.
-        wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _DESCRIPTORS)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
     try:
         front = ServerLoop(config, local_socket(config.path or config.base, socket_dir))
     except AccessError as error:

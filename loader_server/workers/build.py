@@ -1,27 +1,24 @@
-"""Builds all datasets of a config and, after the fork server was lost, builds them again as they were."""
+"""Builds the datasets of a config and, after the fork server was lost, builds them again as they were."""
 
 import pickle
 
 from loader_server.cache.memory import MemoryCache
-from loader_server.config.model import Config
 from loader_server.errors import ServerError
 from loader_server.pipeline.registry import DatasetRegistry
 from loader_server.pipeline.results import DatasetSummary
 from loader_server.runtime.inputs.records import Inputs, file_version
-from loader_server.workers.messages import Built
+from loader_server.workers.messages import Build, Built
 
 _Record = dict[str, tuple[DatasetSummary, Inputs]]
 
 
-def build_all(config: Config, memory: MemoryCache | None, earlier: bytes) -> tuple[DatasetRegistry, Built]:
+def build_all(build: Build, memory: MemoryCache | None) -> tuple[DatasetRegistry, Built]:
+    config, names, earlier = build
     if not earlier:
         registry = DatasetRegistry(config, memory)
-        record = {
-            name: (registry.dataset(name).summary, registry.inputs(name)) for name in config.settings.datasets
-        }
-        return registry, Built(
-            {name: summary for name, (summary, _) in record.items()}, pickle.dumps(record), {}
-        )
+        summaries = {name: registry.dataset(name).summary for name in names}
+        record = {name: (summaries[name], registry.inputs(name)) for name in names}
+        return registry, Built(summaries, pickle.dumps(record), {})
     before: _Record = pickle.loads(earlier)
     registry = DatasetRegistry(config, memory, {name: inputs for name, (_, inputs) in before.items()})
     lost = {
@@ -34,7 +31,7 @@ def build_all(config: Config, memory: MemoryCache | None, earlier: bytes) -> tup
 
 
 def _rebuild(registry: DatasetRegistry, summary: DatasetSummary, inputs: Inputs) -> str:
-    """What stands in the way for good, if anything does. An error that may pass is raised."""
+    """Why the dataset cannot be built as it was, or "" if it has been. A transient error is raised."""
     changed = sorted(inputs.changed_files(), key=lambda record: record.content is not None)
     blame = f"{changed[0].path} has changed" if changed else ""
     if changed and changed[0].content is None:

@@ -31,8 +31,8 @@ _GOVERN_MS = 100
 _RETRY_SECONDS = 1.0
 
 
-def main(front: int, control_descriptor: int, arena_descriptor: int) -> None:
-    depend_on(front, oom_score=500)
+def main(server: int, control_descriptor: int, arena_descriptor: int) -> None:
+    depend_on(server, oom_score=500)
     log_to_stderr()
     faulthandler.enable()
     export_system_proxies()
@@ -43,25 +43,26 @@ def main(front: int, control_descriptor: int, arena_descriptor: int) -> None:
     os.register_at_fork(after_in_child=control.socket.close)
     while not (received := control.receive()):
         pass
-    config, earlier = received[0]
+    config = received[0].config
     with contextlib.suppress(OSError):  # A node of a cluster need not have the config's folder.
         os.chdir(config.base)  # Relative paths in the user's code start where all others do.
     arena = SharedFile(arena_descriptor)
     memory = MemoryCache(config.settings.cache.memory) if config.settings.cache.memory else None
     try:
-        registry, built = build_all(config, memory, earlier)
+        registry, built = build_all(received[0], memory)
     except ServerError as error:
         control.send(BuildFailed(f"{config.path}: {error}" if config.path else str(error)))
         return
     gc.freeze()  # Or each worker's collector would write to every object, and so copy its page.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Dead workers need no waiting for.
     control.send(built)
-    del received, earlier, built  # The server keeps the record.
+    del received, built  # The server keeps the record.
     _fork_on_request(control, memory, lambda channel: serve_tasks(channel, registry, arena.view))
 
 
 def _fork_on_request(control: Channel, memory: MemoryCache | None, serve: Callable[[Channel], None]) -> None:
-    template, reported, governed = os.getpid(), None, 0.0
+    fork_server = os.getpid()
+    reported, governed = None, 0.0
     requests = select.poll()  # In a busy server the descriptor's number is too high for select().
     requests.register(control.socket, select.POLLIN)
     while True:
@@ -74,7 +75,7 @@ def _fork_on_request(control: Channel, memory: MemoryCache | None, serve: Callab
                 sys.stdout.flush()
                 try:
                     if (pid := os.fork()) == 0:
-                        _become_worker(template, Channel(end, blocking=True), serve)
+                        _become_worker(fork_server, Channel(end, blocking=True), serve)
                 except OSError as error:
                     log.warning("Cannot start a worker: %s. Trying again.", error.strerror)
                     time.sleep(_RETRY_SECONDS)
@@ -84,12 +85,13 @@ def _fork_on_request(control: Channel, memory: MemoryCache | None, serve: Callab
             governed = time.monotonic()
             memory.govern()
             if (use := CacheUse(memory.used, memory.limit)) != reported:
-                control.send(reported := use)
+                reported = use
+                control.send(use)
 
 
-def _become_worker(template: int, channel: Channel, serve: Callable[[Channel], None]) -> NoReturn:
+def _become_worker(fork_server: int, channel: Channel, serve: Callable[[Channel], None]) -> NoReturn:
     try:
-        depend_on(template, oom_score=1000)
+        depend_on(fork_server, oom_score=1000)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         serve(channel)
         sys.stdout.flush()

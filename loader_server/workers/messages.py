@@ -1,5 +1,6 @@
 """What the server and its own child processes say to each other. No peer's bytes ever get here."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from loader_server.config.model import Config
@@ -12,6 +13,7 @@ INDEX_MASK = (1 << INDEX_BITS) - 1
 
 class Build(NamedTuple):
     config: Config
+    names: list[str]
     earlier: bytes
     """`Built.record` of the first build, if this one must give the same datasets."""
 
@@ -20,7 +22,7 @@ class Built(NamedTuple):
     summaries: dict[str, DatasetSummary]
     record: bytes
     lost: dict[str, str]
-    """Why each dataset that cannot be built as it was before cannot."""
+    """The datasets that cannot be built as they were before, each with the reason."""
 
 
 class BuildFailed(NamedTuple):
@@ -38,7 +40,7 @@ class CacheUse(NamedTuple):
 
 
 class Task(NamedTuple):
-    """Make these samples. The answer is `Done`."""
+    """Compute these samples. The answer is `Done`."""
 
     dataset: str
     field: str
@@ -66,6 +68,14 @@ class Inspect(NamedTuple):
     """Whether a dataset is still what the config and the disk say. The answer is `Inspected`."""
 
     dataset: str
+
+
+class Call(NamedTuple):
+    """The answer is `function(dataset, *arguments)`."""
+
+    dataset: str
+    function: Callable[..., object]
+    arguments: tuple[object, ...]
 
 
 class Done(NamedTuple):

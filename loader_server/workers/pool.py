@@ -1,21 +1,30 @@
-"""The server's side of the fork server and the workers: starts them, feeds them, and replaces them."""
+"""Supervises the fork server and the workers: starts them, feeds them, and replaces them."""
 
 import contextlib
 import os
+import resource
 import signal
 import socket
 import subprocess
 import sys
+import time
 from collections import deque
 from collections.abc import Collection, Hashable
-from typing import Protocol
+from typing import Any
+
+import zmq
 
 from loader_server.config.model import Config
+from loader_server.errors import ServerError
+from loader_server.pipeline.results import DatasetSummary
+from loader_server.runtime import machine
 from loader_server.runtime.logs import log
+from loader_server.runtime.shared_memory import SharedFile
+from loader_server.workers.balancer import Assignment, Balancer, Worker
 from loader_server.workers.channel import Channel
 from loader_server.workers.messages import Build, BuildFailed, Built, CacheUse, Forked
-from loader_server.workers.roster import Assignment, Roster, Worker
 
+_DESCRIPTORS = 8192
 _REBUILD_SECONDS = 2.0
 _LONGEST_TICK = 1.0
 _DYING_SECONDS = 2.0
@@ -34,91 +43,74 @@ _ENVIRONMENT = {
 }
 
 
-class Events(Protocol):
-    def built(self, built: Built) -> None: ...
-
-    def build_failed(self, message: str) -> None: ...
+def worker_count(config: Config) -> int:
+    """Refuses limits that so many workers cannot run under, after raising the one on open files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # Each connection and each worker takes a descriptor.
+        wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _DESCRIPTORS)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    count = machine.cores() if config.settings.workers == "auto" else config.settings.workers
+    machine.check_limits(count)
+    return count
 
 
 class Pool:
-    def __init__(self, config: Config, size: int, arena_descriptor: int, events: Events) -> None:
-        self.roster = Roster(size)
+    """Its owner polls what is `watched`, and calls `advance` after each poll."""
+
+    def __init__(self, config: Config, names: list[str], size: int, arena_bytes: int) -> None:
+        self.balancer = Balancer(size)
+        self.arena = SharedFile.create("samples", arena_bytes)
         self.restarts = 0
         self.built = False
         """Whether it takes tasks."""
+        self.summaries: dict[str, DatasetSummary] = {}
+        self.lost: dict[str, str] = {}
+        """The datasets that could not be built again, each with the reason."""
         self.cache = CacheUse(0, 0)
-        self.channels: dict[int, Channel] = {}
-        """What the server must poll, by descriptor."""
         self._config = config
-        self._arena_descriptor = arena_descriptor
-        self._events = events
-        self._workers: dict[int, Worker] = {}
-        self._descriptors: dict[Worker, int] = {}
+        self._build = Build(config, names, b"")
+        self._channels: dict[Worker, Channel] = {}
         self._unborn: deque[tuple[Worker, socket.socket]] = deque()
         """With the end that is on its way to each. macOS can lose a descriptor that is closed in flight."""
         self._fork_server: tuple[subprocess.Popen[bytes], Channel] | None = None
-        self._record = b""
-        self._rest = 0.0
+        self._rebuild_delay = 0.0
+        self._ticked = time.monotonic()
 
     @property
     def pids(self) -> list[int]:
         """Of the workers that were used last."""
-        started = [worker.pid for worker in self.roster.workers if worker.pid]
-        return sorted(started[-self.roster.size :])
+        started = [worker.pid for worker in self.balancer.workers if worker.pid]
+        return sorted(started[-self.balancer.size :])
 
-    def assign(self, assignment: Assignment) -> None:
-        worker = self.roster.choose(assignment) or self._start_worker()
-        self.roster.assign(worker, assignment)
-        self.channels[self._descriptors[worker]].send(assignment.task)
+    @property
+    def busy(self) -> bool:
+        return any(worker.work for worker in self._channels)
 
-    def read(self, descriptor: int) -> None:
-        channel, worker = self.channels.get(descriptor), self._workers.get(descriptor)
-        if channel is None:  # It was closed since the poll.
-            return
-        channel.flush()
-        try:
-            messages = channel.receive()
-        except EOFError:
-            self._worker_died(worker) if worker else self._fork_server_died()
-            return
-        for message in messages:
-            match message:
-                case _ if worker:
-                    self.roster.answered(worker).on_done(message)
-                case Forked(pid):
-                    born, theirs = self._unborn.popleft()
-                    theirs.close()
-                    born.pid, born.waited = pid, 0.0
-                case CacheUse():
-                    self.cache = message
-                case Built():
-                    self.built, self._record = True, self._record or message.record
-                    self._events.built(message)
-                case BuildFailed(text):
-                    self._rest = _REBUILD_SECONDS
-                    self._events.build_failed(text)
+    @property
+    def watched(self) -> list[tuple[Any, int]]:
+        """Descriptors and events, as `zmq.zmq_poll` takes them."""
+        return [
+            (channel.socket.fileno(), zmq.POLLIN | zmq.POLLOUT if channel.backlog else zmq.POLLIN)
+            for _, channel in self._children()
+        ]
 
-    def tick(self, elapsed: float) -> None:
-        elapsed = min(elapsed, _LONGEST_TICK)  # If the whole server was suspended, nobody has hung.
-        self._rest -= elapsed
-        for assignment in self.roster.tick(elapsed):
-            on_stuck, assignment.on_stuck = assignment.on_stuck, None
-            assert on_stuck
-            on_stuck()
-        if self._fork_server is None and self._rest <= 0 and not self._workers:
-            self._start_fork_server()
-        for _ in range(self.roster.missing if self.built else 0):
-            self._start_worker()
-        for worker in list(self.roster.workers):
-            if worker.killed:
-                if worker.waited > self._config.settings.sample_timeout + _DYING_SECONDS:
-                    self._worker_died(worker)
-            elif (worker.work or not worker.pid) and worker.waited > self._config.settings.sample_timeout:
-                self._kill_hung(worker)
+    def assign(self, *assignments: Assignment) -> None:
+        """They all go to one worker."""
+        worker = self.balancer.choose(assignments[0]) or self._start_worker()
+        for assignment in assignments:
+            self.balancer.assign(worker, assignment)
+            self._channels[worker].send(assignment.task)
+
+    def advance(self, ready: Collection[object]) -> None:
+        """Let time pass, and read the descriptors that the poll found ready."""
+        self._tick()
+        for worker, channel in self._children():
+            if channel.socket.fileno() in ready:
+                self._read(worker, channel)
 
     def retire_surplus(self, wanted: Collection[Hashable]) -> None:
         """An idle worker ends by itself when its channel closes."""
-        for worker in self.roster.surplus(wanted):
+        for worker in self.balancer.surplus(wanted):
             self._forget(worker)
 
     def close(self) -> None:
@@ -126,40 +118,92 @@ class Pool:
             self._kill_group()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._fork_server[0].wait(_DYING_SECONDS)
-        for end in (*(each.socket for each in self.channels.values()), *(end for _, end in self._unborn)):
+        for _, channel in self._children():
+            channel.socket.close()
+        for _, end in self._unborn:
             end.close()
 
-    def _pair(self) -> tuple[Channel, socket.socket]:
-        ours, theirs = socket.socketpair()
-        channel = self.channels[ours.fileno()] = Channel(ours, blocking=False)
-        return channel, theirs
+    def _children(self) -> list[tuple[Worker | None, Channel]]:
+        """None stands for the fork server. It comes first, so that a worker is not blamed for dying with it."""
+        fork_server = [(None, self._fork_server[1])] if self._fork_server else []
+        return [*fork_server, *self._channels.items()]
+
+    def _read(self, worker: Worker | None, channel: Channel) -> None:
+        channel.flush()
+        try:
+            messages = channel.receive()
+        except EOFError:
+            if worker:
+                self._worker_died(worker)
+            else:
+                self._fork_server_died()
+            return
+        for message in messages:
+            match message:
+                case _ if worker:
+                    self.balancer.answered(worker).on_done(message)
+                case Forked(pid):
+                    born, theirs = self._unborn.popleft()
+                    theirs.close()
+                    born.pid, born.waited = pid, 0.0
+                case CacheUse():
+                    self.cache = message
+                case Built(summaries, record, lost):
+                    self.built, self.summaries, self.lost = True, summaries, lost
+                    self._build = self._build._replace(earlier=self._build.earlier or record)
+                    for reason in lost.values():
+                        log.error("%s", reason)
+                case BuildFailed(text):
+                    self._build_failed(text)
+
+    def _build_failed(self, message: str) -> None:
+        if not self.summaries:
+            raise ServerError(message)
+        self._rebuild_delay = _REBUILD_SECONDS
+        log.error("%s Trying again.", message)
+
+    def _tick(self) -> None:
+        now = time.monotonic()
+        elapsed = min(now - self._ticked, _LONGEST_TICK)  # If this process was suspended, nobody has hung.
+        self._ticked = now
+        self._rebuild_delay -= elapsed
+        for assignment in self.balancer.tick(elapsed):
+            on_stuck, assignment.on_stuck = assignment.on_stuck, None
+            assert on_stuck
+            on_stuck()
+        if self._fork_server is None and self._rebuild_delay <= 0 and not self._channels:
+            self._start_fork_server()
+        for _ in range(self.balancer.missing if self.built else 0):
+            self._start_worker()
+        timeout = self._config.settings.sample_timeout
+        for worker in list(self._channels):
+            if worker.killed:
+                if worker.waited > timeout + _DYING_SECONDS:
+                    self._worker_died(worker)
+            elif (worker.work or not worker.pid) and worker.waited > timeout:
+                self._kill_hung(worker)
 
     def _start_fork_server(self) -> None:
-        channel, theirs = self._pair()
+        ours, theirs = socket.socketpair()
         with theirs:
-            passed = (theirs.fileno(), self._arena_descriptor)
+            passed = (theirs.fileno(), self.arena.descriptor)
+            arguments = map(str, (os.getpid(), *passed))
             process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "loader_server.workers.fork_server",
-                    *map(str, (os.getpid(), *passed)),
-                ],
+                [sys.executable, "-P", "-m", "loader_server.workers.fork_server", *arguments],
                 stdin=subprocess.DEVNULL,
                 pass_fds=passed,
                 env={**os.environ, **_ENVIRONMENT},
                 process_group=0,
             )
-        self._fork_server = process, channel
-        channel.send(Build(self._config, self._record))
+        self._fork_server = process, Channel(ours, blocking=False)
+        self._fork_server[1].send(self._build)
 
     def _start_worker(self) -> Worker:
         """It can be sent tasks at once."""
         assert self._fork_server
-        channel, theirs = self._pair()
-        worker = self._workers[channel.socket.fileno()] = self.roster.add()
-        self._descriptors[worker] = channel.socket.fileno()
+        ours, theirs = socket.socketpair()
+        worker = self.balancer.add()
+        self._channels[worker] = Channel(ours, blocking=False)
         try:
             socket.send_fds(self._fork_server[1].socket, [b"L"], [theirs.fileno()])
             self._unborn.append((worker, theirs))
@@ -182,27 +226,25 @@ class Pool:
                 os.killpg(self._fork_server[0].pid, signal.SIGKILL)
 
     def _forget(self, worker: Worker) -> None:
-        descriptor = self._descriptors.pop(worker)
-        del self._workers[descriptor]
-        self.roster.workers.remove(worker)
-        self.channels.pop(descriptor).socket.close()
+        self.balancer.workers.remove(worker)
+        self._channels.pop(worker).socket.close()
 
     def _worker_died(self, worker: Worker) -> None:
         """The process is gone, or will never run again, so its slabs are safe to lend again."""
         self._forget(worker)
         self.restarts += 1
-        fault = "" if not (self.built and worker.pid) else "hung" if worker.killed else "crashed"
-        if fault:
+        fault = ""
+        if self.built and worker.pid:
+            fault = "hung" if worker.killed else "crashed"
             log.warning("Worker %d %s. Starting another.", worker.pid, fault)
         for assignment in worker.work:
             assignment.on_lost(fault, worker.waited if fault else 0.0)
-            fault = ""
+            fault = ""  # The tasks behind the first had not begun.
 
     def _fork_server_died(self) -> None:
         assert self._fork_server
         self._kill_group()
         process, channel = self._fork_server
-        del self.channels[channel.socket.fileno()]
         channel.socket.close()
         while self._unborn:
             self._unborn.pop()[1].close()
@@ -210,6 +252,5 @@ class Pool:
         self._fork_server, self.built, self.cache = None, False, CacheUse(0, 0)
         if built:
             log.warning("The fork server ended with status %d. Building the datasets again.", status)
-        elif self._rest <= 0:
-            self._rest = _REBUILD_SECONDS
-            self._events.build_failed(f"The process that builds the datasets ended with status {status}.")
+        elif self._rebuild_delay <= 0:  # Or else it has said why it failed.
+            self._build_failed(f"The process that builds the datasets ended with status {status}.")

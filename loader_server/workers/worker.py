@@ -12,7 +12,7 @@ from loader_server.pipeline.registry import DatasetRegistry
 from loader_server.pipeline.results import Failure
 from loader_server.sources.storage.urls import redact
 from loader_server.workers.channel import Channel
-from loader_server.workers.messages import INDEX_BITS, INDEX_MASK, Done, Inspect, Recheck, Task
+from loader_server.workers.messages import INDEX_BITS, INDEX_MASK, Call, Done, Inspect, Recheck, Task
 
 
 def serve_tasks(channel: Channel, registry: DatasetRegistry, arena: memoryview) -> None:
@@ -28,6 +28,8 @@ def serve_tasks(channel: Channel, registry: DatasetRegistry, arena: memoryview) 
                         channel.send(_recheck(task, registry))
                     case Inspect():
                         channel.send(registry.inspect(task.dataset))
+                    case Call(dataset, function, arguments):
+                        channel.send(function(registry.dataset(dataset), *arguments))
 
 
 def _perform(task: Task, registry: DatasetRegistry, slab: memoryview) -> Done:

@@ -15,6 +15,7 @@ from loader_client import LoaderError, RemoteDataset
 from loader_server.config.reader import read_config
 from loader_server.pipeline.registry import DatasetRegistry
 from loader_server.workers.build import build_all
+from loader_server.workers.messages import Build
 from tests.server.peers import write_config
 
 MODULE = """
@@ -196,11 +197,11 @@ def test_a_second_build_gives_the_first_ones_samples(project, kind):
         "segmentation": {"images": "photos", "masks": "masks"},
     }
     config = read_config(configure(project, {"train": {"source": {"type": kind, **keys[kind]}}}))
-    first, record = build_all(config, None, b"")
+    first, record = build_all(Build(config, list(config.settings.datasets), b""), None)
     paint(project, 10, ["new", "../b/new"])
     (project / "photos" / "a" / "7.png").unlink()
     (project / "list.csv").write_text("path\nphotos/a/3.png\n")
-    second, rebuilt = build_all(config, None, record.record)
+    second, rebuilt = build_all(Build(config, list(config.settings.datasets), record.record), None)
     assert (rebuilt.summaries, rebuilt.lost) == (record.summaries, {})
     names = [
         [each.source("train").name(n) for n in range(each.source("train").size)] for each in (first, second)

@@ -2,14 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import closing
 
 import click
 
-from loader_server.cli.check.audit import Audit, Findings
+from loader_server.cli.check.audit import Findings, audit, class_counts
 from loader_server.cli.options import chosen, config_option, datasets_argument, workers_option
-from loader_server.cli.parallel_map import open_registry
 from loader_server.cli.terminal import progress, say
 from loader_server.config.reader import read_config
+from loader_server.workers.executor import Executor
 
 _CLASSES_SHOWN = 20
 
@@ -26,18 +27,18 @@ def command(names: tuple[str, ...], path: str, workers: str | None, all_classes:
     reported too. The exit code is 1 if any sample is bad.
     """
     config = read_config(path, workers=workers)
-    registry, bad = open_registry(config), 0
-    for name in chosen(config, names):
-        dataset = registry.dataset(name)
-        audit, size = Audit(dataset, config.settings), dataset.source.size
-        with progress(name, size) as advance:
-            findings = audit.run(advance)
-        say(f"{name}: {size:,} samples, {len(findings.bad) or 'none'} bad")
-        for line in [*_classes(audit.class_counts(), all_classes), *_sizes(findings)]:
-            say(f"  {line}")
-        for index in sorted(findings.bad):
-            say(f"  bad: {findings.bad[index].removeprefix(f'{name}: ').rstrip()}")
-        bad += len(findings.bad)
+    datasets, bad = chosen(config, names), 0
+    with closing(Executor(config, datasets)) as executor:
+        for name in datasets:
+            size = executor.size(name)
+            with progress(name, size) as advance:
+                findings = audit(executor, name, advance)
+            say(f"{name}: {size:,} samples, {len(findings.bad) or 'none'} bad")
+            for line in [*_classes(executor.call(name, class_counts), all_classes), *_sizes(findings)]:
+                say(f"  {line}")
+            for index in sorted(findings.bad):
+                say(f"  bad: {findings.bad[index].removeprefix(f'{name}: ').rstrip()}")
+            bad += len(findings.bad)
     if bad:
         raise click.ClickException(f"Bad samples: {bad:,}. Fix or remove them.")
 

@@ -44,7 +44,7 @@ class Worker:
     killed: bool = False
 
 
-class Roster:
+class Balancer:
     def __init__(self, size: int) -> None:
         self.size = size
         self.workers: list[Worker] = []
