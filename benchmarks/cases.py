@@ -31,7 +31,7 @@ CASES: dict[str, list[Claim]] = {
     "float32": [
         Claim("no cache, over stock", UNCACHED_FLOAT, stock("crop-float"), 2),
         Claim("no cache, over the best peer", UNCACHED_FLOAT, FLOAT_PEERS, 1),
-        limit("private memory of a loader", UNCACHED_FLOAT, "loader_mb", 100, " MB"),
+        limit("private memory of a worker", UNCACHED_FLOAT, "worker_mb", 100, " MB"),
         limit("time to the first batch", UNCACHED_FLOAT, "first_batch_s", 1, " s"),
         limit("longest wait for a new epoch", UNCACHED_FLOAT, "epoch_wait_ms", None, " ms"),
     ],

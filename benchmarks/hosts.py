@@ -32,14 +32,14 @@ WAITING = {
 }
 BATCH = 64
 COPIES = 1280
-COLUMNS = ["Images/s", "Trainer µs", "its busiest thread", "Front µs", "its busiest thread", "Loaders µs"]
+COLUMNS = ["Images/s", "Trainer µs", "its busiest thread", "Server µs", "its busiest thread", "Workers µs"]
 _seeds = itertools.count(1)  # A new one for every run, so that none is replayed from the window.
 
 
 class Setup(NamedTuple):
     name: str
     addresses: list[str]
-    fronts: list[int]
+    server_pids: list[int]
     """The servers' process ids."""
     baseline: str = ""
     target: float = 0.0
@@ -64,7 +64,7 @@ class Bench(contextlib.ExitStack):
         read_through(folder)
         data = {
             "source": {"type": "image_folder", "root": str(folder)},
-            "transforms": WORKLOADS["crop"].steps,
+            "transforms": WORKLOADS["crop"].transforms,
         }
         servers = self.start(*({"workers": 2, "datasets": {"data": data}, **each} for each in settings))
         for server in servers:
@@ -91,16 +91,16 @@ def over(name: str, servers: list[loader_server.Server], *claim: Any) -> Setup:
     )
 
 
-def scaling(addresses: list[str], fronts: list[int], everyone: list[str]) -> Iterator[Setup]:
+def scaling(addresses: list[str], server_pids: list[int], everyone: list[str]) -> Iterator[Setup]:
     one = "latency-bound, 1 server"
-    yield Setup(one, addresses[:1], fronts[:1])
-    yield Setup("latency-bound, 2 servers", addresses[:2], fronts[:2], one, 1.8)
-    yield Setup("latency-bound, 4 servers", everyone, fronts, one, 3.5)
+    yield Setup(one, addresses[:1], server_pids[:1])
+    yield Setup("latency-bound, 2 servers", addresses[:2], server_pids[:2], one, 1.8)
+    yield Setup("latency-bound, 4 servers", everyone, server_pids, one, 3.5)
 
 
 def scale(bench: Bench) -> Iterator[Setup]:
-    _, addresses, fronts, *_ = over("", bench.start(*[{**WAITING, "address": CURVE}] * 4))
-    return scaling(addresses, fronts, addresses)
+    _, addresses, server_pids, *_ = over("", bench.start(*[{**WAITING, "address": CURVE}] * 4))
+    return scaling(addresses, server_pids, addresses)
 
 
 def scale_ray(bench: Bench) -> Iterator[Setup]:
@@ -117,8 +117,8 @@ def scale_ray(bench: Bench) -> Iterator[Setup]:
     ray.serve(network.folder / "data.yaml")
     wait_until(lambda: ray.log.read_text().count("serves at") == len(nodes), 120)
     bench.enter_context(network.switch.inside())
-    fronts = [node.processes("front.child")[0].pid for node in nodes]
-    return scaling([f"tcp://{node.ip}:5556" for node in nodes], fronts, [f"tcp://{ray.head.ip}:5555"])
+    server_pids = [node.processes("server.child")[0].pid for node in nodes]
+    return scaling([f"tcp://{node.ip}:5556" for node in nodes], server_pids, [f"tcp://{ray.head.ip}:5555"])
 
 
 def delay(bench: Bench) -> Iterator[Setup]:
@@ -142,7 +142,7 @@ def wire(bench: Bench) -> Iterator[Setup]:
 
 
 def lanes(bench: Bench) -> Iterator[Setup]:
-    """A server asks for one connection for every 8 loaders."""
+    """A server asks for one connection for every 8 workers."""
     large = bench.photo_servers({"address": CURVE, "workers": 25})
     yield over("CURVE, 1 connection", large)._replace(lanes=1)
     yield over("CURVE, 4 connections", large, "CURVE, 1 connection")
@@ -160,12 +160,12 @@ def thread_seconds(pids: list[int]) -> dict[int, float]:
 def measure(setup: Setup, seconds: float) -> list[float]:
     """One value for each of `COLUMNS`. The clock starts once the prefetched batches have been taken."""
     fleet.MAX_LANES = setup.lanes
-    groups = [os.getpid()], setup.fronts
-    loaders = [child for pid in setup.fronts for child in psutil.Process(pid).children(recursive=True)]
+    groups = [os.getpid()], setup.server_pids
+    workers = [child for pid in setup.server_pids for child in psutil.Process(pid).children(recursive=True)]
     with RemoteDataset(setup.addresses, batch_size=BATCH, shuffle=True, seed=next(_seeds)) as dataset:
         batches = itertools.chain.from_iterable(itertools.repeat(dataset))
         sum(1 for _ in itertools.islice(batches, 4))
-        before, loaded = list(map(thread_seconds, groups)), cpu_seconds(loaders)
+        before, workers_before = list(map(thread_seconds, groups)), cpu_seconds(workers)
         images, began = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - began) < seconds:
             images += len(next(batches)[0])
@@ -173,7 +173,7 @@ def measure(setup: Setup, seconds: float) -> list[float]:
         for earlier, later in zip(before, map(thread_seconds, groups), strict=True):
             threads = [total - earlier.get(thread, 0.0) for thread, total in later.items()]
             used += [sum(threads), max(threads)]
-        used.append(cpu_seconds(loaders) - loaded)
+        used.append(cpu_seconds(workers) - workers_before)
         if dataset.stats()["shared"]:
             raise SystemExit(f"{setup.name}: samples were replayed, so the run does not count.")
     return [images / elapsed, *(1e6 * each / images for each in used)]

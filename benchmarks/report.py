@@ -14,7 +14,7 @@ _COLUMNS = {
     "cpu_us": ("CPU µs an image", ",.0f"),
     "trainer_cpu_us": ("of which a trainer", ",.0f"),
     "memory_mb": ("Memory, MB", ",.0f"),
-    "loader_mb": ("A loader's own, MB", ",.0f"),
+    "worker_mb": ("Worker memory, MB", ",.0f"),
     "first_batch_s": ("First batch, s", ".2f"),
     "epoch_wait_ms": ("Epoch wait, ms", ",.0f"),
 }

@@ -122,9 +122,9 @@ def _speed(measurement: Measurement, logs: list[Log], start: _Reading, end: _Rea
 def _server_figures(job: Job, server: Any, logs: list[Log]) -> dict[str, Any]:
     status = server.status()
     shared = sum(log.shared for log in logs)
-    loaders = psutil.Process(server.pid).children(recursive=True)
+    workers = psutil.Process(server.pid).children(recursive=True)
     figures = {
-        "loader_mb": max(usage.megabytes(loaders, "uss"), default=None),
+        "worker_mb": max(usage.megabytes(workers, "uss"), default=None),
         "decode_ratio": status["made"] / sum(count for _, count in logs[0].arrivals),
         "shared": shared,
         "cache": status["cache"],

@@ -14,7 +14,7 @@ from torchvision.io import ImageReadMode, decode_image
 from torchvision.transforms import v2
 
 from benchmarks.data import CLASSES
-from benchmarks.workloads import WORKLOADS, Step
+from benchmarks.workloads import WORKLOADS, TransformConfig
 
 Transform = Callable[..., Any]
 
@@ -23,8 +23,8 @@ def stock(folder: str, workload: str) -> Dataset[Any]:
     """Pillow images through the classic transforms, which cost less a call than v2's."""
     work = WORKLOADS[workload]
     if work.data == "segmentation":
-        return _Segmentation(Path(folder), v2.Compose(_build(work.steps, v2)))
-    transform = _from_pillow(work.steps)
+        return _Segmentation(Path(folder), v2.Compose(_build(work.transforms, v2)))
+    transform = _from_pillow(work.transforms)
     if work.data == "small":
         return _InMemory(Path(folder), transform)
     dataset: Dataset[Any] = ImageFolder(folder, transform)
@@ -33,32 +33,32 @@ def stock(folder: str, workload: str) -> Dataset[Any]:
 
 def tuned(folder: str, workload: str) -> Dataset[Any]:
     """uint8 tensors from `decode_image` through v2, as torchvision's guide to speed advises."""
-    steps = _build(WORKLOADS[workload].steps, v2)
-    if isinstance(steps[-1], v2.Normalize):
-        steps[-1].inplace = True
-        steps.insert(-1, v2.ToDtype(torch.float32, scale=True))
+    transforms = _build(WORKLOADS[workload].transforms, v2)
+    if isinstance(transforms[-1], v2.Normalize):
+        transforms[-1].inplace = True
+        transforms.insert(-1, v2.ToDtype(torch.float32, scale=True))
     dataset: Dataset[Any] = ImageFolder(
-        folder, v2.Compose(steps), loader=lambda path: decode_image(path, ImageReadMode.RGB)
+        folder, v2.Compose(transforms), loader=lambda path: decode_image(path, ImageReadMode.RGB)
     )
     return dataset
 
 
-def _build(steps: list[Step], library: Any) -> list[Any]:
+def _build(transforms: list[TransformConfig], library: Any) -> list[Any]:
     built = []
-    for step in steps:
-        ((name, arguments),) = step.items()
+    for entry in transforms:
+        ((name, arguments),) = entry.items()
         if "transforms" in arguments:
             arguments = {**arguments, "transforms": _build(arguments["transforms"], library)}
         built.append(getattr(library, name)(**arguments))
     return built
 
 
-def _from_pillow(steps: list[Step]) -> Transform:
-    if views := steps[0].get("Views"):
+def _from_pillow(transforms: list[TransformConfig]) -> Transform:
+    if views := transforms[0].get("Views"):
         view = _from_pillow(views["transforms"])
         return lambda image: [view(image) for _ in range(views["count"])]
-    built = _build(steps, v1)
-    normalize = next((i for i, step in enumerate(steps) if "Normalize" in step), None)
+    built = _build(transforms, v1)
+    normalize = next((i for i, entry in enumerate(transforms) if "Normalize" in entry), None)
     if normalize is None:
         built.append(v1.PILToTensor())
     else:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-Step = dict[str, dict[str, Any]]
+TransformConfig = dict[str, dict[str, Any]]
 
 SIZE = 224
 MEAN = [0.485, 0.456, 0.406]
@@ -14,7 +14,7 @@ STD = [0.229, 0.224, 0.225]
 class Workload:
     """Transforms over one of the data sets in `benchmarks.data`."""
 
-    steps: list[Step]
+    transforms: list[TransformConfig]
     data: str = "folder"
     batch_size: int = 64
     size: int = SIZE
@@ -23,17 +23,17 @@ class Workload:
 
     @property
     def dtype(self) -> str:
-        return "float32" if _NORMALIZE in self.steps else "uint8"
+        return "float32" if _NORMALIZE in self.transforms else "uint8"
 
 
-def _sometimes(p: float, step: Step) -> Step:
-    return {"RandomApply": {"p": p, "transforms": [step]}}
+def _sometimes(p: float, entry: TransformConfig) -> TransformConfig:
+    return {"RandomApply": {"p": p, "transforms": [entry]}}
 
 
-_FLIP: Step = {"RandomHorizontalFlip": {}}
-_NORMALIZE: Step = {"Normalize": {"mean": MEAN, "std": STD}}
-_CROP: list[Step] = [{"RandomResizedCrop": {"size": SIZE}}, _FLIP]
-_SIMCLR_VIEW: list[Step] = [
+_FLIP: TransformConfig = {"RandomHorizontalFlip": {}}
+_NORMALIZE: TransformConfig = {"Normalize": {"mean": MEAN, "std": STD}}
+_CROP: list[TransformConfig] = [{"RandomResizedCrop": {"size": SIZE}}, _FLIP]
+_SIMCLR_VIEW: list[TransformConfig] = [
     *_CROP,
     _sometimes(0.8, {"ColorJitter": {"brightness": 0.8, "contrast": 0.8, "saturation": 0.8, "hue": 0.2}}),
     {"RandomGrayscale": {"p": 0.2}},

@@ -60,7 +60,7 @@ def test_the_command_measures_ours_beside_the_dataloader(data, tmp_path):
     results = Results.read(path)
     ours, theirs = results.records
     assert (ours["name"], ours["shared"]) == ("ours, crop, no cache", 0)
-    assert 0 < ours["loader_mb"] < ours["memory_mb"]
+    assert 0 < ours["worker_mb"] < ours["memory_mb"]
     assert 0 <= ours["trainer_cpu_us"] < ours["cpu_us"]
     assert f"| over stock | {ours['rate'] / theirs['rate']:.2f}x |" in done.stdout
     assert done.stdout.strip() == report(results, ["no-cache"])

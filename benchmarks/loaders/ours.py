@@ -29,7 +29,7 @@ def config(job: Job) -> dict[str, Any]:
     }
     dataset: dict[str, Any] = {"source": _source(job)}
     if measurement.source != "python":
-        dataset["transforms"] = measurement.work.steps
+        dataset["transforms"] = measurement.work.transforms
     return {"workers": job.cores, "cache": caches[measurement.cache], "datasets": {"data": dataset}}
 
 
