@@ -47,7 +47,7 @@ def main() -> None:
     place = train.state_dict()
     for epoch in range(place["epoch"] + place["complete"], options.epochs):
         train.set_epoch(epoch)
-        for images, labels in train:  # A checkpoint made inside this loop would resume at the next batch.
+        for images, labels in train:  # A checkpoint saved inside this loop would resume at the next batch.
             model.zero_grad()
             nn.functional.cross_entropy(model(images), labels).backward()
             optimizer.step()

@@ -1,4 +1,4 @@
-"""Trains torchvision's Faster R-CNN for a few epochs on made-up pictures of shapes, listed in COCO's format.
+"""Trains torchvision's Faster R-CNN for a few epochs on synthetic images of shapes, listed in COCO's format.
 
 python examples/detection.py
 """
@@ -22,7 +22,7 @@ def make_data(folder: Path) -> None:
     chooser, images, objects = random.Random(0), [], []
     for number in range(8):
         image = Image.new("RGB", (chooser.randint(100, 140), 100), "grey")
-        for category in chooser.sample(list(SHAPES), chooser.randint(0, 2)):  # Some pictures hold nothing.
+        for category in chooser.sample(list(SHAPES), chooser.randint(0, 2)):  # Some images hold no shape.
             x, y, side = chooser.randrange(50), chooser.randrange(50), chooser.randint(30, 50)
             getattr(ImageDraw.Draw(image), SHAPES[category])((x, y, x + side - 1, y + side - 1), "orange")
             objects.append({"image_id": number, "category_id": category, "bbox": [x, y, side, side]})

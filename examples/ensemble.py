@@ -17,7 +17,7 @@ from loader_client import RemoteDataset
 
 
 def member(server: str, epochs: int, seed: int) -> np.ndarray:
-    """Train one model, and give its class probabilities for the validation set."""
+    """Train one model, and give its class probabilities for the validation split."""
     torch.set_num_threads(1)
     torch.manual_seed(seed)
     with RemoteDataset(server, "train", batch_size=32, shuffle=True, seed=seed) as train:

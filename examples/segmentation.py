@@ -1,4 +1,4 @@
-"""Trains torchvision's LR-ASPP for a few steps on made-up pictures of shapes, each with a mask.
+"""Trains torchvision's LR-ASPP for a few steps on synthetic images of shapes, each with a mask.
 
 python examples/segmentation.py
 """

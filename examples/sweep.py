@@ -1,4 +1,4 @@
-"""A learning-rate sweep. The runs have one seed, so the server makes each sample once for all of them.
+"""A learning-rate sweep. The runs have one seed, so the server computes each sample once for all of them.
 
 loader-server run --config data.yaml -- python examples/sweep.py data.yaml
 """
