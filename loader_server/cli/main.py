@@ -81,10 +81,10 @@ def main(
         )
     if ray_label is not None and ray is None:
         raise click.UsageError("--ray-label needs --ray.")
-    settings = read_config(config, address=address, workers=workers)
+    loaded = read_config(config, address=address, workers=workers)
     if ray is not None:
         from loader_server.cluster.command import run_cluster  # Ray is optional, and slow to import.
 
-        run_cluster(settings, ray, ray_label, lambda line: click.echo(printable(line)))
+        run_cluster(loaded, ray, ray_label, lambda line: click.echo(printable(line)))
         return
-    run_server(settings, lambda report: click.echo(printable(ready_line(report))))
+    run_server(loaded, lambda report: click.echo(printable(ready_line(report))))

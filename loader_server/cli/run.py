@@ -20,8 +20,8 @@ _NOT_RUNNABLE, _NOT_FOUND = 126, 127  # As in a shell.
 @click.command("run", context_settings={"allow_interspersed_args": False})
 @config_option
 @workers_option
-@click.argument("words", nargs=-1, required=True, metavar="-- COMMAND...")
-def command(path: str, workers: str | None, words: tuple[str, ...]) -> None:
+@click.argument("argv", nargs=-1, required=True, metavar="-- COMMAND...")
+def command(path: str, workers: str | None, argv: tuple[str, ...]) -> None:
     """Run a command with a server of its own.
 
     The server starts first, and ends when the command does, however that ends. Signals go to the command,
@@ -31,8 +31,8 @@ def command(path: str, workers: str | None, words: tuple[str, ...]) -> None:
     Example:
       loader-server run --config data.yaml -- python train.py
     """
-    if not shutil.which(words[0]) and not os.path.exists(words[0]):
-        say(f"Error: there is no command {words[0]!r}.", err=True)
+    if not shutil.which(argv[0]) and not os.path.exists(argv[0]):
+        say(f"Error: there is no command {argv[0]!r}.", err=True)
         raise SystemExit(_NOT_FOUND)
     with Server(read_config(path, workers=workers)) as server:
         say(ready_line(ask_report(server.address)), err=True)
@@ -41,7 +41,7 @@ def command(path: str, workers: str | None, words: tuple[str, ...]) -> None:
         # The command takes over this process, so nothing stands between it and its signals or terminal. The
         # server watches this process id, and cleans up after itself even if the command is killed outright.
         try:
-            os.execvpe(words[0], words, {**os.environ, SOCKET_DIR_VARIABLE: str(server.socket_dir)})
+            os.execvpe(argv[0], argv, {**os.environ, SOCKET_DIR_VARIABLE: str(server.socket_dir)})
         except OSError as error:
-            say(f"Error: cannot run {words[0]!r}: {error.strerror}.", err=True)
+            say(f"Error: cannot run {argv[0]!r}: {error.strerror}.", err=True)
             raise SystemExit(_NOT_RUNNABLE) from None

@@ -66,9 +66,6 @@ class _Generator(GenerateJsonSchema):
         default = {"default": field.pop("default")} if "default" in field else {}
         return self.get_flattened_anyof([field, _VARIABLE]) | default
 
-    def field_title_should_be_set(self, schema: Any) -> bool:
-        return False
-
 
 @click.command("schema")
 def command() -> None:

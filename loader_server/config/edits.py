@@ -12,14 +12,14 @@ from loader_server.runtime.inputs.records import Inputs, Version, file_version
 
 def find_edit(config: Config, name: str, inputs: Inputs) -> str:
     """What has changed about this dataset, or nothing. It may take seconds, so never call it on the loop."""
-    for record in inputs.changed_files():
-        return f"{record.path} has changed since the server loaded it."
+    if changed := next(iter(inputs.changed_files()), None):
+        return f"{changed.path} has changed since the server loaded it."
     if config.path is None or not config.path.exists():
         return ""
     if (version := file_version(str(config.path))) == config.version:
         return ""
     try:
-        now = _sections(config.path, version)
+        now = _identities_on_disk(config.path, version)
     except ServerError as error:
         return f"The config has been edited since the server started, and is now wrong. {error}"
     if now.get(name) != _identities(config).get(name):
@@ -28,7 +28,7 @@ def find_edit(config: Config, name: str, inputs: Inputs) -> str:
 
 
 @functools.lru_cache(maxsize=1)
-def _sections(path: Path, version: Version) -> dict[str, str]:
+def _identities_on_disk(path: Path, version: Version) -> dict[str, str]:
     return _identities(read_config(path, workers=1))
 
 

@@ -1,6 +1,5 @@
 """The kinds of value that a config holds, and how a wrong one is reported."""
 
-import functools
 import os
 import typing
 from pathlib import Path
@@ -74,21 +73,17 @@ def expecting(expected: str) -> WrapValidator:
     return WrapValidator(check)
 
 
-_adapter = functools.cache(TypeAdapter)
-
-
 def parse(kind: type[S], data: object, where: str, base: Path, **context: object) -> S:
     """Check `data`, which stands at `where` in the config, and raise one message for what is wrong.
 
     `kind` is a section, or a union of sections that is discriminated by the key `type`.
     """
     try:
-        section: S = _adapter(kind).validate_python(data, context={"base": base, **context})
+        return TypeAdapter(kind).validate_python(data, context={"base": base, **context})
     except ValidationError as error:
         # A misspelt key also shows up as a missing one, which is the less helpful half.
         first = min(error.errors(), key=lambda details: details["type"] != "extra_forbidden")
         raise ServerError(_explain(kind, first, where)) from None
-    return section
 
 
 def by_type(union: Any) -> dict[str, type[Section]]:

@@ -37,7 +37,7 @@ class CacheConfig(Section):
 
 class DatasetConfig(Section):
     source: dict[str, Any]
-    transforms: Annotated[list[Any], BeforeValidator(lambda steps: [] if steps is None else steps)] = []
+    transforms: Annotated[list[Any], BeforeValidator(lambda items: [] if items is None else items)] = []
     on_error: Literal["raise", "replace"] = "raise"
     max_bad: float = Field(0.01, ge=0, le=1, description="The share of samples that may be replaced.")
     exif: Literal["apply", "ignore"] = "apply"

@@ -10,7 +10,7 @@ from loader_server.decode import libjpeg
 from loader_server.decode.jpeg_header import END, Header
 from loader_server.decode.orientation import stored_window, upright
 from loader_server.decode.self_check import check_window_decoder
-from loader_server.decode.whole import decoding, open_image, to_rgb
+from loader_server.decode.whole import decode_whole, decoding
 from loader_server.runtime.shared_memory import shared_zeros
 from loader_server.sample.reader import TURNS, ImageReader, Pixels, Region, cut, shrunk
 
@@ -22,25 +22,24 @@ _MARGIN = 2
 _NARROWEST = 17
 """libjpeg does not smooth the chroma of a very narrow image."""
 
-_sound_headers = shared_zeros((1 << 21,), np.uint64).data
+_valid_headers = shared_zeros((1 << 21,), np.uint64).data
 """Digests of headers that have passed `_check_header`, each in the slot that it hashes to."""
 
 
 def _check_header(header: bytes) -> None:
     """Have Pillow decode one empty block, which finds whatever in the header would be fatal to libjpeg."""
     digest = xxhash.xxh3_64_intdigest(header)
-    slot = digest % len(_sound_headers)
-    if _sound_headers[slot] != digest:
+    slot = digest % len(_valid_headers)
+    if _valid_headers[slot] != digest:
         with decoding():
             Image.frombytes("RGB", (1, 1), header + END, "jpeg", "RGB", "")
-        _sound_headers[slot] = digest
+        _valid_headers[slot] = digest
 
 
 def with_margin(start: int, length: int, limit: int) -> tuple[int, int]:
     """The start and end of what must be decoded for a range to come out as in the whole image."""
-    return max(0, min(start - _MARGIN, limit - _NARROWEST)), min(
-        limit, max(start + length + _MARGIN, _NARROWEST)
-    )
+    first, end = min(start - _MARGIN, limit - _NARROWEST), max(start + length + _MARGIN, _NARROWEST)
+    return max(0, first), min(limit, end)
 
 
 class StoredJpeg(ImageReader):
@@ -81,9 +80,4 @@ class Jpeg(StoredJpeg):
         return pixels[:, left - first : left - first + width]
 
     def decode_with_pillow(self, shrink: int) -> Pixels:
-        """The whole stored image."""
-        with decoding():
-            image = open_image(self.data)
-            if shrink > 1:
-                image.draft(None, (max(1, image.width // shrink), max(1, image.height // shrink)))
-            return to_rgb(image)
+        return decode_whole(self.data, shrink)

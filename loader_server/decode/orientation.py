@@ -8,9 +8,12 @@ from PIL import ExifTags, Image
 
 from loader_server.sample.reader import TURNS, Pixels, Region
 
+_FLIP_CODES = {(True, False): 0, (False, True): 1, (True, True): -1}
+"""OpenCV's code for flipping the rows, the columns, or both."""
+
 
 def read_orientation(exif: bytes | None) -> int:
-    """Damaged EXIF counts as upright: it is no reason to lose a good picture."""
+    """Damaged EXIF counts as upright: it is no reason to lose a good image."""
     if not exif:
         return 1
     try:
@@ -39,5 +42,5 @@ def upright(pixels: Pixels, orientation: int) -> Pixels:
     if turn.transpose:
         pixels = cast(Pixels, cv2.transpose(pixels))
     if turn.flip_rows or turn.flip_columns:
-        pixels = cast(Pixels, cv2.flip(pixels, turn.flip_columns - 2 * all(turn[1:])))
+        pixels = cast(Pixels, cv2.flip(pixels, _FLIP_CODES[turn.flip_rows, turn.flip_columns]))
     return pixels

@@ -16,12 +16,12 @@ from PIL import Image
 
 from loader_server.decode import libjpeg
 from loader_server.decode.jpeg_header import END
+from loader_server.decode.whole import decode_whole
 from loader_server.runtime.logs import log
-from loader_server.sample.reader import Pixels
+from loader_server.runtime.shared_memory import shared_zeros
 
 _SECONDS = 20
 _HEIGHT, _WIDTH = 48, 64
-_PASSED = b"y"
 
 
 @functools.cache
@@ -44,26 +44,18 @@ def check_window_decoder() -> bool:
 
 
 def _passes_in_child() -> bool:
-    """The answer comes by pipe, since a program that ignores SIGCHLD gets no exit status."""
+    """The answer comes by shared memory, since a program that ignores SIGCHLD gets no exit status."""
     Image.preinit()  # Workers need these imports too.
-    reading, writing = os.pipe()
-    with open(reading, "rb") as answer:
-        with open(writing, "wb", buffering=0) as pipe:
+    passed = shared_zeros((1,), np.bool_)
+    with contextlib.suppress(OSError):
+        if (child := os.fork()) == 0:
             try:
-                child = os.fork()
-            except OSError:
-                return False
-            if not child:
-                try:
-                    _die_quietly()
-                    if _agrees_with_pillow():
-                        pipe.write(_PASSED)
-                finally:
-                    os._exit(0)
-        passed = answer.read(1) == _PASSED
-    with contextlib.suppress(ChildProcessError):
+                _die_quietly()
+                passed[0] = _agrees_with_pillow()
+            finally:
+                os._exit(0)
         os.waitpid(child, 0)
-    return passed
+    return bool(passed[0])
 
 
 def _die_quietly() -> None:
@@ -84,21 +76,15 @@ def _agrees_with_pillow() -> bool:
     for shrink, channels in ((1, 3), (1, 4), (2, 3)):
         top, left, height, width = (length // shrink for length in (18, 20, 22, 36))
         window = libjpeg.decode(data, (top, left, height, width), shrink, channels)
-        expected = _by_pillow(data, shrink)[top : top + height, left : left + width]
+        expected = decode_whole(data, shrink)[top : top + height, left : left + width]
         if not np.array_equal(window[:, 2:-2, :3], expected[:, 2:-2]):  # The sides are a margin.
             return False
     wider = libjpeg.add_restarts(data, 3, _WIDTH + 32)
     return (
         wider is not None
         and b"\xff\xdd\x00\x04\x00\x03" in wider  # The restart interval.
-        and _by_pillow(wider, 1).shape[1] == _WIDTH + 32
-        and np.array_equal(_by_pillow(wider, 1)[:, : _WIDTH - 2], _by_pillow(data, 1)[:, :-2])
+        and decode_whole(wider).shape[1] == _WIDTH + 32
+        and np.array_equal(decode_whole(wider)[:, : _WIDTH - 2], decode_whole(data)[:, :-2])
         and libjpeg.is_clean(data)
         and not libjpeg.is_clean(data[:-200] + END)
     )
-
-
-def _by_pillow(data: bytes, shrink: int) -> Pixels:
-    image = Image.open(io.BytesIO(data))
-    image.draft(None, (image.width // shrink, image.height // shrink))
-    return np.asarray(image)

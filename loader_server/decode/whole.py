@@ -41,6 +41,15 @@ def open_image(data: bytes) -> Image.Image:
         return Image.open(io.BytesIO(data), formats=FORMATS)
 
 
+def decode_whole(data: bytes, shrink: int = 1) -> Pixels:
+    """The image as it is stored. Only a JPEG can be shrunk."""
+    with decoding():
+        image = open_image(data)
+        if shrink > 1:
+            image.draft(None, (max(1, image.width // shrink), max(1, image.height // shrink)))
+        return to_rgb(image)
+
+
 def to_rgb(image: Image.Image) -> Pixels:
     if image.mode.startswith("I") or image.mode == "F":
         image = Image.fromarray(_to_8_bits(image))

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
@@ -23,13 +23,7 @@ from loader_server.sources.storage.storage import each
 from loader_server.sources.storage.urls import is_url
 
 _STRAY_SHARE = 0.01
-"""Up to this share of the images, or one, may lie beside the class folders: a cover picture or a chart."""
-
-
-class _Index(NamedTuple):
-    names: Names
-    counts: dict[str, int]
-    """The images in each class folder. Empty if there are no labels."""
+"""Up to this share of the images, or one, may lie beside the class folders: a cover image or a chart."""
 
 
 class ImageFolderSpec(LabelledSpec):
@@ -60,11 +54,12 @@ class ImageFolderSpec(LabelledSpec):
         source.fingerprint = digest(names.digest(), source.classes)
         return source
 
-    def _index(self) -> _Index:
+    def _index(self) -> tuple[Names, dict[str, int]]:
+        """The images, and how many each class folder has. There are no counts if there are no labels."""
         storage, progress = self.storage(), Progress(self.root, "images")
         folders, loose = scan(self.root, storage, progress)
-        guessing = self.labels and self.classes is None
-        if guessing and are_splits(folders):
+        inferring = self.labels and self.classes is None
+        if inferring and are_splits(folders):
             self._refuse_level([name for name in folders if role(name)])
         names, counts = Names(() if self.labels else loose), {}
         listed = each(lambda top: images_under(self.root, top, storage, progress), folders, is_url(self.root))
@@ -75,23 +70,21 @@ class ImageFolderSpec(LabelledSpec):
         if not names and not loose:
             raise ServerError(f"there are no images in {self.root} (looked for {', '.join(EXTENSIONS)}).")
         if not names or not self.labels:
-            return _Index(names or Names(loose), {})
+            return names or Names(loose), {}
         filled = [folder for folder, count in counts.items() if count]
-        if guessing and loose and (len(filled) == 1 or len(loose) > max(1, _STRAY_SHARE * len(names))):
+        if inferring and loose and (len(filled) == 1 or len(loose) > max(1, _STRAY_SHARE * len(names))):
             raise ServerError(
                 f"{self.root} has {len(loose):,} images that are in no class folder, such as {loose[0]}, and "
                 f"{len(names):,} that are. Move them, or write `labels: false` to serve all without labels, or "
                 f"`classes: {OWN}` to leave them out."
             )
-        if (
-            guessing
-            and len(filled) == 1
-            and len({name.split("/")[1] for name in names if name.count("/") > 1}) > 1
-        ):
-            self._refuse_level(filled)
+        if inferring and len(filled) == 1:
+            subfolders = {name.split("/")[1] for name in names if name.count("/") > 1}
+            if len(subfolders) > 1:
+                self._refuse_level(filled)
         if loose:
             log.info("%s: left out %d in no class folder, such as %s.", self.root, len(loose), loose[0])
-        return _Index(names, counts)
+        return names, counts
 
     def _refuse_level(self, folders: list[str]) -> None:
         inner = min(folders, key=lambda name: role(name) != "training")

@@ -22,7 +22,7 @@ from loader_server.sources.names import Names
 from loader_server.sources.progress import Progress
 from loader_server.sources.rows import RowError, Rows
 from loader_server.sources.storage.listing import is_image
-from loader_server.sources.storage.storage import is_url
+from loader_server.sources.storage.urls import is_url
 
 
 @dataclass
@@ -32,7 +32,7 @@ class _Index:
     lines: "array[int]" = field(default_factory=lambda: array("I"))
     url: str = ""
     """One of the paths that are URLs."""
-    outline: str = ""
+    names_digest: str = ""
     """Stands for the names, without the folders of absolute ones."""
 
 
@@ -49,12 +49,10 @@ class ManifestSpec(LabelledSpec):
         return self.path
 
     def neighbours(self, folder: str) -> list[str]:
-        def names() -> list[str]:
-            with contextlib.suppress(OSError):
-                return sorted(self.storage().entries(folder) if is_url(folder) else os.listdir(folder))
-            return []
-
-        return run_in_subprocess(names, is_url(folder))
+        with contextlib.suppress(OSError, ServerError):
+            list_folder = self.storage().entries if is_url(folder) else os.listdir
+            return run_in_subprocess(lambda: sorted(list_folder(folder)), is_url(folder))
+        return []
 
     def classes_at(self, place: str) -> list[str]:
         with contextlib.suppress(ServerError):
@@ -75,7 +73,7 @@ class ManifestSpec(LabelledSpec):
         source.labels, source.classes = index.labels.settle(
             self, context, lambda row: f"{self.path}, line {index.lines[row]}"
         )
-        source.fingerprint = digest(index.outline, source.labelling())
+        source.fingerprint = digest(index.names_digest, source.labelling())
         return source
 
     @property
@@ -98,15 +96,17 @@ class ManifestSpec(LabelledSpec):
         return index
 
     def _index(self, rows: Rows, progress: Progress) -> _Index:
-        index, outline = _Index(), xxhash.xxh3_64()
+        index, hasher = _Index(), xxhash.xxh3_64()
         for text, values in rows:
             name = self._name(text)
             if "." not in name and "/" not in name and index.names and is_image(index.names[0]):
                 raise RowError(f"{name!r:.60} is not an image's path, as those above are. Remove the row.")
             if is_url(name):
                 index.url = name
-            placed = name.startswith("/") or is_url(name)
-            outline.update(f"{posixpath.basename(name) if placed else name}\0".encode(errors="surrogatepass"))
+            absolute = name.startswith("/") or is_url(name)
+            hasher.update(
+                f"{posixpath.basename(name) if absolute else name}\0".encode(errors="surrogatepass")
+            )
             index.names.append(name)
             index.lines.append(rows.line)
             if len(index.names) > 1 and bool(values) != bool(index.labels.width):
@@ -117,7 +117,7 @@ class ManifestSpec(LabelledSpec):
             except ValueError as error:
                 raise RowError(f"it {error}.") from None
             progress.add()
-        index.outline = outline.hexdigest()
+        index.names_digest = hasher.hexdigest()
         if self.labels and len(self.label_column or ()) > 1:
             index.labels.names = list(self.label_column or ())
         return index

@@ -64,7 +64,7 @@ class Rows:
     def __iter__(self) -> Iterator[tuple[str, list[Any]]]:
         lines = self._lines()
         head = list(itertools.islice(lines, _HEADER_LINES))
-        first = next((text.lstrip() for text in head if not _is_remark(text)), "")
+        first = next((text.lstrip() for text in head if not _is_blank_or_comment(text)), "")
         if not "".join(head).strip():
             return iter(())
         if re.match(r"\[\s*(\{|$)", first):
@@ -96,7 +96,7 @@ class Rows:
     def _objects(self, lines: Iterator[str]) -> Iterator[tuple[str, list[Any]]]:
         decoder, known = json.JSONDecoder(object_pairs_hook=_unique), None
         for self.line, text in enumerate(lines, 1):
-            if _is_remark(text):
+            if _is_blank_or_comment(text):
                 continue
             try:
                 row = decoder.decode(text)
@@ -123,11 +123,8 @@ class Rows:
             for row in reader:
                 self.line = skipped + reader.line_num
                 cells = [cell.strip() for cell in row]
-                if (
-                    not any(cells)
-                    or cells == header
-                    or (cells[0][:1] == "#" and not any(map(is_image, cells)))
-                ):
+                is_comment = cells and cells[0].startswith("#") and not any(map(is_image, cells))
+                if not any(cells) or cells == header or is_comment:
                     continue
                 if any(cells[len(header) :]):
                     raise RowError(
@@ -164,7 +161,7 @@ class Rows:
         return widest
 
 
-def _is_remark(text: str) -> bool:
+def _is_blank_or_comment(text: str) -> bool:
     return not text.strip() or text.lstrip().startswith(("#", "//"))
 
 

@@ -22,4 +22,5 @@ AnySource: Any = Annotated[
 
 
 def parse_source(section: dict[str, Any], where: str, base: Path) -> SourceSpec:
-    return parse(AnySource, section, where, base)
+    spec: SourceSpec = parse(AnySource, section, where, base)
+    return spec

@@ -99,7 +99,7 @@ RAMP = torch.linspace(0, 1, 48).reshape(3, 4, 4)
 @pytest.mark.parametrize(
     "image", [RAMP, RAMP * 5 - 2, RAMP.bfloat16(), RAMP.permute(1, 2, 0).numpy(), (RAMP * 255).round().byte()]
 )
-def test_the_pictures_of_a_users_dataset_are_found_whatever_their_scale(image, tmp_path):
+def test_the_images_of_a_users_dataset_are_found_whatever_their_scale(image, tmp_path):
     sample = {"name": "x", "image": image, "mask": torch.ones(1, 4, 4, dtype=torch.int64)}
     parts = find_parts(sample, conversions(parse_transforms([], "", tmp_path)))
     assert np.abs(parts.images[0] - RAMP.permute(1, 2, 0).numpy() * 255).max() < 1.5

@@ -19,7 +19,7 @@ from loader_server.cli.status.poll import Poll
 from loader_server.cli.status.reading import read
 from loader_server.cli.status.verdict import judge
 from loader_server.cli.status.view import render
-from loader_server.cluster.directory import Directory, Roll
+from loader_server.cluster.directory import Directory, Membership
 from loader_server.config.reader import read_config
 from tests.cli.running import call, running, write_config
 from tests.kit import folder_dataset, one_dataset
@@ -104,7 +104,7 @@ def test_a_list_of_members_is_followed_and_the_missing_are_named(server, tmp_pat
     config = write_config(tmp_path, one_dataset(folder_dataset(photos)))
     directory = Directory(read_config(config), "tcp+plain://127.0.0.1:0", None, {})
     try:
-        directory.roll = Roll([server.address, f"ipc://{tmp_path}/gone"], ["node-3 has no data."])
+        directory.membership = Membership([server.address, f"ipc://{tmp_path}/gone"], ["node-3 has no data."])
         result = call("status", "--address", directory.addresses[0], "--json", "--interval", 0.05)
     finally:
         directory.close()

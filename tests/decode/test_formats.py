@@ -92,7 +92,7 @@ def test_exif_orientation_is_applied_or_ignored(format, options, orientation):
     ],
 )
 @pytest.mark.parametrize("progressive", [False, True])
-def test_damaged_exif_does_not_lose_the_picture(exif, progressive):
+def test_damaged_exif_does_not_lose_the_image(exif, progressive):
     clean = encoded(picture(30, 40), progressive=progressive)
     damaged = clean[:2] + b"\xff\xe1" + struct.pack(">H", len(exif) + 2) + exif + clean[2:]
     assert np.array_equal(decode(damaged), decode(clean))

@@ -27,8 +27,8 @@ FAULTS = {
 
 
 class ChildOnly:
-    def __init__(self, registry):
-        self._library, self._parent = registry, os.getpid()
+    def __init__(self, library):
+        self._library, self._parent = library, os.getpid()
 
     def __getattr__(self, name):
         assert os.getpid() != self._parent, "the parent called into libjpeg"

@@ -47,28 +47,28 @@ class Sources:
     def __init__(self, png, tar_bytes, python):
         self.image, self.tar_bytes, self.python_section = png(0), tar_bytes, python
 
-    def _picture(self, path):
+    def _image(self, path):
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         Path(path).write_bytes(self.image)
 
     def folder(self, at, names):
         for name in names:
-            self._picture(f"{at}/{name}/0.png")
+            self._image(f"{at}/{name}/0.png")
         return {"type": "image_folder", "root": at}
 
     def manifest(self, at, names):
-        self._picture(f"{at}.png")
+        self._image(f"{at}.png")
         Path(f"{at}.csv").write_text("path,label\n" + "".join(f"{Path(at).name}.png,{n}\n" for n in names))
         return {"type": "manifest", "path": f"{at}.csv"}
 
     def tar(self, at, names):
-        self._picture(f"{at}.png")
+        self._image(f"{at}.png")
         members = [(f"{n}.{kind}", name.encode()) for n, name in enumerate(names) for kind in ("png", "cls")]
         Path(f"{at}.tar").write_bytes(self.tar_bytes(members))
         return {"type": "tar", "shards": f"{at}.tar"}
 
     def parquet(self, at, names, metadata=None):
-        self._picture(f"{at}.png")
+        self._image(f"{at}.png")
         pq.write_table(
             pa.table({"image": [b""] * len(names), "label": names}, metadata=metadata), f"{at}.parquet"
         )
@@ -79,7 +79,7 @@ class Sources:
         return self.parquet(at, list(range(len(names))), {"huggingface": info})
 
     def coco(self, at, names, ids=None):
-        self._picture(f"{at}/0.png")
+        self._image(f"{at}/0.png")
         ids = ids or [2 * n + 1 for n in range(len(names))]
         file = {
             "images": [{"id": 0, "file_name": "0.png"}],
@@ -93,7 +93,7 @@ class Sources:
         return {**self.coco(at, names, ids), "labels": "category_id"}
 
     def segmentation(self, at, names, values=None):
-        self._picture(f"{at}/0.png")
+        self._image(f"{at}/0.png")
         Image.fromarray(np.uint8([values or range(len(names))])).save(f"{at}/0_mask.png")
         return {"type": "segmentation", "images": at, "masks": at, "mask_suffix": "_mask", "classes": names}
 

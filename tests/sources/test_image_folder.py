@@ -78,7 +78,7 @@ def test_a_flat_folder_has_no_labels(opened, files):
     assert (source.labels, list(source.classes), listed(source, "d")) == (None, [], ["a.jpg", "b.jpg"])
 
 
-def test_a_stray_picture_beside_class_folders_is_left_out(opened, files):
+def test_a_stray_image_beside_class_folders_is_left_out(opened, files):
     files("d/cover.png", "d/cat/1.jpg", "d/dog/1.jpg")
     assert listed(opened(data=folder("d")), "d") == ["cat/1.jpg", "dog/1.jpg"]
 

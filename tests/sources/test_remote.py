@@ -86,15 +86,15 @@ def test_every_source_through_a_server(s3, serve, tmp_path):
             ((images, labels, indices),) = data
         assert images[:, 0, 0, 0].tolist() == indices.tolist(), name
         assert labels.tolist() == (indices >= 6).tolist(), name
-    (template,) = psutil.Process(server.pid).children()
-    assert template.num_threads() == 1
+    (fork_server,) = psutil.Process(server.pid).children()
+    assert fork_server.num_threads() == 1
 
 
 def test_val_keeps_the_numbers_of_the_training_set_beside_it(s3, opened):
     assert opened(val=s3.source(type="image_folder", root="s3://data/val")).labels.tolist() == [1]
 
 
-def test_saved_stamps_follow_the_object(s3, opened, png):
+def test_saved_versions_follow_the_object(s3, opened, png):
     def file_version():
         return opened("cache", data=s3.source(type="image_folder", root="s3://data/changing")).file_version(0)
 

@@ -70,7 +70,7 @@ def test_a_cold_epoch_takes_one_request_a_sample_with_32_in_flight(store, folder
 
 
 @pytest.mark.parametrize(("scheme", "look_ups"), [("s3", ["LIST"] * 2), ("http", ["HEAD"] * 8)])
-def test_all_workers_together_look_a_file_up_once_a_visit(store, folder, scheme, look_ups):
+def test_all_workers_together_look_a_file_up_once_a_pass(store, folder, scheme, look_ups):
     source, held = folder(scheme), {}
     epoch(source, 1, held)
     epoch(source, 1, held)
@@ -82,7 +82,7 @@ def test_all_workers_together_look_a_file_up_once_a_visit(store, folder, scheme,
 
 @pytest.mark.parametrize("kind", ["s3", "http", "no version", "whole seconds", "other driver"])
 @with_and_without_tiles
-def test_a_rewritten_file_is_seen_from_the_next_visit(store, folder, kind, cache, monkeypatch):
+def test_a_rewritten_file_is_seen_from_the_next_pass(store, folder, kind, cache, monkeypatch):
     if kind == "no version":
         store.version = lambda data: {}
     elif kind == "whole seconds":
@@ -103,7 +103,7 @@ def test_a_rewritten_file_is_seen_from_the_next_visit(store, folder, kind, cache
 
 
 @both
-def test_bytes_read_ahead_never_go_under_a_newer_stamp(store, folder, scheme):
+def test_bytes_read_ahead_never_go_under_a_newer_version(store, folder, scheme):
     source = folder(scheme, cache="cache")
     source.file_version(0)
     source.read_ahead([0])
@@ -113,7 +113,7 @@ def test_bytes_read_ahead_never_go_under_a_newer_stamp(store, folder, scheme):
     assert source.read(0) == b"new"
 
 
-def test_saved_stamps_are_the_same_from_a_listing_and_a_read(store, folder):
+def test_saved_versions_are_the_same_from_a_listing_and_a_read(store, folder):
     listed, read = folder("s3", cache="cache"), folder("s3", cache="cache")
     read.read(0)
     etag = store.version(b"old 0")["ETag"]
@@ -181,7 +181,7 @@ def test_a_changed_shard_is_an_error(store, opened, tar_bytes, scheme, mode):
 def test_a_refusal_is_reported_as_what_it_is(store, scheme, status, code, transient, said):
     store.failures += [(status, code)] * 100
     with pytest.raises(OSError, match=said) as raised:
-        Storage(store.options(scheme)).read(f"{store.root(scheme)}/a.png")
+        Storage(store.options(scheme)).fetch(f"{store.root(scheme)}/a.png")
     assert is_transient(raised.value) == transient
 
 
@@ -214,11 +214,11 @@ def test_listed_names_are_those_of_the_same_folder_on_disk(store, opened, files)
 def test_a_signed_url_is_sent_as_it_is(store):
     store.files.update({"a~b=.png": b"a", "é 100%.png": b"b"})
     signed = "/data/a%7Eb%3D.png?X-Amz-Credential=id%2Fday&X-Amz-Signature=a%2Bb%3d&size=2"
-    assert Storage().read(store.url + signed) == b"a"
+    assert Storage().fetch(store.url + signed)[0] == b"a"
     assert Storage().entry(store.url + signed).size == 1
     assert {path for _, path in store.requests} == {signed}
     assert redact(signed).endswith("?X-Amz-Credential=***&X-Amz-Signature=***&size=2")
-    assert Storage().read(f"{store.url}/data/é 100%.png") == b"b"
+    assert Storage().fetch(f"{store.url}/data/é 100%.png")[0] == b"b"
 
 
 def test_macos_is_asked_for_its_proxies_once_and_in_a_new_process(monkeypatch):

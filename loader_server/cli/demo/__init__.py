@@ -1,1 +1,1 @@
-"""`loader-server demo`: made-up pictures, and small models that learn them from one server."""
+"""`loader-server demo`: made-up images, and small models that learn them from one server."""

@@ -14,25 +14,25 @@ from loader_server.server.launch import start
 from loader_server.server.probe import ask_report
 from loader_server.server.running import ready_line
 
-_PICTURES = 800
-_STRETCHES = 6
+_IMAGES = 800
+_INTERVALS = 6
 
 
 @click.command("demo")
 @click.argument("folder", required=False, type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option(
-    "--steps", type=click.IntRange(_STRETCHES), default=300, show_default=True, help="For each model."
+    "--steps", type=click.IntRange(_INTERVALS), default=300, show_default=True, help="For each model."
 )
 def command(folder: Path | None, steps: int) -> None:
     """Train three small models from one server.
 
-    With no FOLDER it draws its own pictures. FOLDER holds a subfolder of images for each class; up to 1,200
+    With no FOLDER it draws its own images. FOLDER holds a subfolder of images for each class; up to 1,200
     of them are used. Nothing is downloaded, and nothing is left behind.
     """
     with tempfile.TemporaryDirectory(prefix="loader-demo-") as scratch:
         if folder is None:
-            say(f"Drawing {_PICTURES} pictures of circles, squares, stars and triangles.")
-            draw_shapes(folder := Path(scratch), _PICTURES)
+            say(f"Drawing {_IMAGES} images of circles, squares, stars and triangles.")
+            draw_shapes(folder := Path(scratch), _IMAGES)
         _demonstrate(next(iter(split_folders(unwrapped(folder)).values())), steps)
     say("\nNext, on your own data: loader-server init FOLDER")
 
@@ -62,7 +62,7 @@ def _demonstrate(root: Path, steps: int) -> None:
         report = ask_report(server.address)
     say("\nMean loss, from the first steps to the last:")
     for trial in trials:
-        cuts = [slice(steps * n // _STRETCHES, steps * (n + 1) // _STRETCHES) for n in range(_STRETCHES)]
+        cuts = [slice(steps * n // _INTERVALS, steps * (n + 1) // _INTERVALS) for n in range(_INTERVALS)]
         say(f"  lr {trial.rate:<6g} {' > '.join(f'{fmean(trial.losses[cut]):.2f}' for cut in cuts)}")
     used = sum(int(trial.batches.stats()["samples"]) for trial in trials)
     say(

@@ -1,4 +1,4 @@
-"""Draws a data set, so that the demo downloads nothing."""
+"""Draws a dataset, so that the demo downloads nothing."""
 
 import colorsys
 import math
@@ -22,21 +22,22 @@ def draw_shapes(root: Path, count: int) -> None:
     for number in range(count):
         name = list(_OUTLINES)[number % len(_OUTLINES)]
         (root / name).mkdir(parents=True, exist_ok=True)
-        _picture(_OUTLINES[name], random.Random(number)).save(root / name / f"{number:04}.jpg", quality=90)
+        _draw(_OUTLINES[name], random.Random(number)).save(root / name / f"{number:04}.jpg", quality=90)
 
 
-def _picture(outline: list[float], dice: random.Random) -> Image.Image:
+def _draw(outline: list[float], rng: random.Random) -> Image.Image:
     def colour(darkest: float, brightest: float) -> tuple[int, ...]:
-        parts = colorsys.hsv_to_rgb(dice.random(), dice.uniform(0.2, 0.6), dice.uniform(darkest, brightest))
+        parts = colorsys.hsv_to_rgb(rng.random(), rng.uniform(0.2, 0.6), rng.uniform(darkest, brightest))
         return tuple(round(255 * part) for part in parts)
 
-    width, height = dice.randint(200, 280), dice.randint(180, 220)
+    width, height = rng.randint(200, 280), rng.randint(180, 220)
     image = Image.new("RGB", (width, height), colour(0.15, 0.35))
-    pen = ImageDraw.Draw(image)
+    draw = ImageDraw.Draw(image)
     for _ in range(_SPECKS):
-        pen.circle((dice.uniform(0, width), dice.uniform(0, height)), dice.uniform(2, 9), colour(0.2, 0.5))
-    x, y = width * dice.uniform(0.42, 0.58), height * dice.uniform(0.42, 0.58)
-    radius, turn = height * dice.uniform(0.22, 0.32), dice.uniform(0, math.tau)
+        draw.circle((rng.uniform(0, width), rng.uniform(0, height)), rng.uniform(2, 9), colour(0.2, 0.5))
+    x, y = width * rng.uniform(0.42, 0.58), height * rng.uniform(0.42, 0.58)
+    radius, turn = height * rng.uniform(0.22, 0.32), rng.uniform(0, math.tau)
     corners = [(radius * reach, turn + math.tau * n / len(outline)) for n, reach in enumerate(outline)]
-    pen.polygon([(x + r * math.cos(angle), y + r * math.sin(angle)) for r, angle in corners], colour(0.85, 1))
+    points = [(x + r * math.cos(angle), y + r * math.sin(angle)) for r, angle in corners]
+    draw.polygon(points, colour(0.85, 1))
     return image

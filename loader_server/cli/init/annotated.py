@@ -61,15 +61,14 @@ def _first_image(path: Path) -> str:
 
 def find_segmentation(folder: Path) -> Sources:
     splits = {name: place for name, place in split_folders(folder).items() if place != folder}  # train/images
-    sources = {name: each for name, place in splits.items() for each in _pairs(place).values()} or _pairs(
-        folder
-    )
+    sources = {name: each for name, place in splits.items() for each in _pairs(place).values()}
+    sources = sources or _pairs(folder)
     if list(sources) != ["train"]:
         return sources
     [whole] = sources.values()
-    pictures, masks = split_folders(whole["images"]), split_folders(whole["masks"])
-    if len(pictures) > 1:  # images/train
-        return {name: _source(pictures[name], masks[name]) for name in pictures if name in masks}
+    photos, masks = split_folders(whole["images"]), split_folders(whole["masks"])
+    if len(photos) > 1:  # images/train
+        return {name: _source(photos[name], masks[name]) for name in photos if name in masks}
     lists = {name: folder / "ImageSets" / "Segmentation" / f"{name}.txt" for name in ("train", "val")}  # VOC
     return {name: {**whole, "split": path} for name, path in lists.items() if path.is_file()} or sources
 
@@ -79,13 +78,13 @@ def _pairs(folder: Path) -> Sources:
     inside = [each for each in subfolders(folder) if _IMAGES.search(each.name) or _MASKS.search(each.name)]
     inside = [each for each in inside if any(images(each))]
     masks = by_split((each for each in inside if _MASKS.search(each.name)), folder)
-    pictures = by_split((each for each in inside if not _MASKS.search(each.name)), folder)
-    return {name: _source(pictures[name][0], masks[name][0]) for name in pictures if name in masks}
+    photos = by_split((each for each in inside if not _MASKS.search(each.name)), folder)
+    return {name: _source(photos[name][0], masks[name][0]) for name in photos if name in masks}
 
 
-def _source(pictures: Path, masks: Path) -> dict[str, Any]:
-    source: dict[str, Any] = {"type": "segmentation", "images": pictures, "masks": masks}
-    stem = next((path.stem for path in images(pictures)), "")
+def _source(photos: Path, masks: Path) -> dict[str, Any]:
+    source: dict[str, Any] = {"type": "segmentation", "images": photos, "masks": masks}
+    stem = next((path.stem for path in images(photos)), "")
     endings = [path.stem.removeprefix(stem) for path in images(masks) if path.stem.startswith(stem)]
     if ending := min((each for each in endings if not each[:1].isdigit()), key=len, default=""):
         source["mask_suffix"] = ending

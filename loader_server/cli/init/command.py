@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from loader_server.cli.init.draft import draft
-from loader_server.cli.init.survey import is_sharded, survey
+from loader_server.cli.init.survey import SHARDED, survey
 from loader_server.cli.terminal import say
 from loader_server.config.reader import read_config
 from loader_server.errors import ServerError
@@ -40,7 +40,7 @@ def command(folder: Path, path: Path) -> None:
         registry = DatasetRegistry(read_config(path))
         for name, section in sources.items():
             # To count the samples in shards, all of them would have to be read.
-            say(f"  {name}: {section['type']}{'' if is_sharded(section) else _counts(registry, name)}")
+            say(f"  {name}: {section['type']}{'' if section['type'] in SHARDED else _counts(registry, name)}")
     except ServerError as error:
         raise ServerError(f"{path} needs an edit before it works. {error}") from None
     option = f"--config {shlex.quote(str(path))}"

@@ -13,9 +13,10 @@ from loader_server.config.reader import read_config
 from loader_server.errors import ServerError
 from loader_server.pipeline.registry import DatasetRegistry
 from loader_server.sources.shards.parquet import ParquetSpec
+from loader_server.sources.shards.source import ShardedSpec
 from loader_server.sources.shards.tar import TarSpec
 
-_SHARDED = {"tar": ("shards", TarSpec.suffixes), "parquet": ("files", ParquetSpec.suffixes)}
+SHARDED: dict[str, type[ShardedSpec]] = {"tar": TarSpec, "parquet": ParquetSpec}
 _MOST_FOLDERS = 8
 """A manifest's paths are looked for in this many subfolders."""
 
@@ -36,10 +37,6 @@ def survey(folder: Path) -> Sources:
     return sources
 
 
-def is_sharded(source: dict[str, Any]) -> bool:
-    return source["type"] in _SHARDED
-
-
 def _image_folders(folder: Path) -> Sources:
     splits = split_folders(unwrapped(folder))
     return {
@@ -49,8 +46,9 @@ def _image_folders(folder: Path) -> Sources:
 
 def _find_classes(folder: Path) -> Sources:
     sources = _image_folders(folder)
-    classes = (each for source in list(sources.values())[:1] for each in subfolders(source["root"]))
-    return sources if len(list(itertools.islice((c for c in classes if any(images(c))), 2))) == 2 else {}
+    first = next(iter(sources.values()), None)
+    classes = (each for each in subfolders(first["root"]) if any(images(each))) if first else ()
+    return sources if len(list(itertools.islice(classes, 2))) == 2 else {}
 
 
 def _find_manifests(folder: Path) -> Sources:
@@ -70,12 +68,12 @@ def _find_manifests(folder: Path) -> Sources:
 
 
 def _find_shards(folder: Path) -> Sources:
-    for kind, (key, suffixes) in _SHARDED.items():
-        shards = [path for place in (folder, *subfolders(folder)) for path in files(place, suffixes)]
+    for kind, spec in SHARDED.items():
+        shards = [path for place in (folder, *subfolders(folder)) for path in files(place, spec.suffixes)]
         # One archive beside loose images is what they were unpacked from.
-        if len(shards) > any(images(folder)):
-            groups = by_split(shards, folder).items()
-            return {name: {"type": kind, key: _shortest(group, suffixes)} for name, group in groups}
+        if len(shards) > 1 or (shards and not any(images(folder))):
+            groups, key = by_split(shards, folder).items(), spec.paths_key
+            return {name: {"type": kind, key: _shortest(group, spec.suffixes)} for name, group in groups}
     return {}
 
 

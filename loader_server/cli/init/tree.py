@@ -1,15 +1,14 @@
-"""Quick looks at a folder."""
+"""Lists a folder's files and splits, without walking more of it than is asked for."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from loader_server.errors import ServerError
 from loader_server.sources.labels.splits import are_splits, role
-from loader_server.sources.storage.listing import is_junk, scan
+from loader_server.sources.storage.listing import is_junk, listing_errors, scan
 
 Sources = dict[str, dict[str, Any]]
-"""A `source:` section for each dataset, with `Path` objects for its places."""
+"""A `source:` section for each dataset, with `Path` objects for its paths."""
 
 _DEEPEST = 6
 
@@ -19,10 +18,8 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    try:
+    with listing_errors(str(folder)):
         found = [path for path in folder.iterdir() if path.name.lower().endswith(suffixes)]
-    except OSError as error:
-        raise ServerError(f"cannot list the folder {folder}: {error.strerror}.") from None
     return sorted(path for path in found if not is_junk(path.name) and path.is_file())
 
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
@@ -15,12 +15,10 @@ from loader_server.config.reader import read_config
 from loader_server.errors import ServerError
 from loader_server.transforms.table import parse_transforms
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 _FORMATS = (".png", ".jpg", ".jpeg", ".webp")
 
 
-def _number(name: str, least: int, most: int, default: int | None, text: str) -> Callable[[F], F]:
+def _number(name: str, least: int, most: int, default: int | None, text: str) -> Callable[..., Any]:
     kind = click.IntRange(least, most)
     return click.option(name, type=kind, metavar="N", default=default, show_default=True, help=text)
 
@@ -37,7 +35,7 @@ def _number(name: str, least: int, most: int, default: int | None, text: str) ->
 @_number("--rank", 0, MAX_BATCH, None, "Show this rank's batch alone.")
 @click.option("--shuffle/--no-shuffle", default=True, show_default=True, help="As the RemoteDataset has it.")
 @click.option("--drop-last", is_flag=True, help="As the RemoteDataset has it.")
-def command(name: str | None, path: str, out: Path, **place: Any) -> None:
+def command(name: str | None, path: str, out: Path, **options: Any) -> None:
     """Draw a batch as the model gets it.
 
     Give the seed, epoch, step, batch size and world size of a run, and you see exactly that batch, with its
@@ -47,39 +45,36 @@ def command(name: str | None, path: str, out: Path, **place: Any) -> None:
     Example, for a loss spike:
       loader-server preview train --epoch 12 --step 340 --batch-size 64
     """
-    if place["rank"] is not None and place["rank"] >= place["world_size"]:
-        raise click.UsageError(f"--rank must be below --world-size, which is {place['world_size']}.")
-    if not -(2**63) <= place["seed"] < 2**64:
+    if options["rank"] is not None and options["rank"] >= options["world_size"]:
+        raise click.UsageError(f"--rank must be below --world-size, which is {options['world_size']}.")
+    if not -(2**63) <= options["seed"] < 2**64:
         raise click.UsageError("--seed must fit in 64 bits.")
     if out.suffix.lower() not in _FORMATS:
         raise click.UsageError(f"--out must end in one of {', '.join(_FORMATS)}.")
     config = read_config(path)
     name = chosen(config, [name] if name else [])[0]
-    steps = parse_transforms(
-        config.settings.datasets[name].transforms, f"datasets.{name}.transforms", config.base
-    )
+    entries = config.settings.datasets[name].transforms
+    transforms = parse_transforms(entries, f"datasets.{name}.transforms", config.base)
 
     # Importing torch takes seconds, which --help and a typing mistake should not cost.
-    from loader_server.cli.preview import captions
-    from loader_server.cli.preview.fetch import Moment, fetch
+    from loader_server.cli.preview.fetch import Position, fetch
     from loader_server.cli.preview.parts import conversions, find_parts
-    from loader_server.cli.preview.sheet import Card, draw_sheet
+    from loader_server.cli.preview.sheet import Card, caption, draw_sheet
 
-    moment = Moment(**place)
-    samples, classes = fetch(config, name, moment)
+    position = Position(**options)
+    samples, classes = fetch(config, name, position)
     shared = os.path.dirname(os.path.commonprefix([each.name for each in samples]))  # noqa: RUF071
     cards, lines = [], ["rank\tindex\tfile\tlabel"]
     for each in samples:
-        parts = find_parts(each.sample, conversions(steps))
-        label = captions.label(parts, classes)
+        parts = find_parts(each.sample, conversions(transforms))
+        label = caption(parts, classes)
         lines.append(f"{each.rank}\t{each.number}\t{each.name}\t{label}")
         cards.append(Card(parts, printable(label), printable(each.name.removeprefix(shared).lstrip("/"))))
     if not any(card.parts.images for card in cards):
         raise ServerError(f"This step of {name} holds no image to draw.")
+    sheet = draw_sheet(printable(f"{name}: {position}"), cards, list(map(printable, classes)))
     try:
-        draw_sheet(printable(captions.title(name, moment)), cards, list(map(printable, classes))).save(
-            out, quality=90
-        )
+        sheet.save(out, quality=90)
     except OSError as error:
         raise ServerError(f"Cannot write {out}: {error.strerror or error}.") from None
     say("\n".join(lines))

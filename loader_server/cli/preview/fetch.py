@@ -15,7 +15,7 @@ MAX_SAMPLES = 4096
 
 
 @dataclass(frozen=True)
-class Moment:
+class Position:
     """The arguments of a trainer's `RemoteDataset`, and where its loop is."""
 
     seed: int
@@ -32,6 +32,12 @@ class Moment:
     def ranks(self) -> range:
         return range(self.world_size) if self.rank is None else range(self.rank, self.rank + 1)
 
+    def __str__(self) -> str:
+        text = f"seed {self.seed}, epoch {self.epoch}, step {self.step}, batch size {self.batch_size}"
+        if self.world_size > 1:
+            text += f", {'all ranks' if self.rank is None else f'rank {self.rank}'} of {self.world_size}"
+        return text if self.shuffle else f"{text}, not shuffled"
+
 
 class Fetched(NamedTuple):
     rank: int
@@ -41,10 +47,10 @@ class Fetched(NamedTuple):
     sample: Any
 
 
-def fetch(config: Config, name: str, moment: Moment) -> tuple[list[Fetched], list[str]]:
+def fetch(config: Config, name: str, position: Position) -> tuple[list[Fetched], list[str]]:
     """The step's samples, and the dataset's classes."""
-    if moment.batch_size * len(moment.ranks) > MAX_SAMPLES:
-        raise ServerError(f"One picture holds up to {MAX_SAMPLES:,} samples. Choose one rank with --rank.")
+    if position.batch_size * len(position.ranks) > MAX_SAMPLES:
+        raise ServerError(f"One preview holds up to {MAX_SAMPLES:,} samples. Choose one rank with --rank.")
     # A server for this config may be running, and holding its address.
     private = dataclasses.replace(config, settings=config.settings.model_copy(update={"address": None}))
     with Server(private) as server, RemoteDataset(server.address, name, batch_size=1) as whole:
@@ -52,26 +58,26 @@ def fetch(config: Config, name: str, moment: Moment) -> tuple[list[Fetched], lis
             paths = getattr(whole, "paths", None)
             return [
                 Fetched(rank, index, paths[index] if paths else f"sample {index}", sample)
-                for rank in moment.ranks
-                for sample, index in _batch(server.address, name, len(whole.dataset), moment, rank)
+                for rank in position.ranks
+                for sample, index in _batch(server.address, name, len(whole.dataset), position, rank)
             ], whole.classes
         except LoaderError as error:
             raise ServerError(str(error)) from None
 
 
-def _batch(address: str, name: str, size: int, moment: Moment, rank: int) -> list[tuple[Any, int]]:
-    split = Sharding(moment.batch_size, 0, moment.world_size, moment.drop_last, moment.shuffle)
-    if moment.step >= (steps := split.count(size)):
+def _batch(address: str, name: str, size: int, position: Position, rank: int) -> list[tuple[Any, int]]:
+    sharding = Sharding(position.batch_size, 0, position.world_size, position.drop_last, position.shuffle)
+    if position.step >= (steps := sharding.count(size)):
         raise ServerError(
             f"An epoch of {name} has {steps:,} steps at this batch size and world size, counted from 0, so there "
-            f"is no step {moment.step:,}. Give the step within its epoch, and --epoch."
+            f"is no step {position.step:,}. Give the step within its epoch, and --epoch."
         )
-    before = max((step.reached for step in itertools.islice(split.steps(size), moment.step)), default=0)
+    before = max((step.reached for step in itertools.islice(sharding.steps(size), position.step)), default=0)
     with RemoteDataset(
-        address, name, batch_size=moment.batch_size, shuffle=moment.shuffle, seed=moment.seed,
-        drop_last=moment.drop_last, rank=rank, world_size=moment.world_size,
+        address, name, batch_size=position.batch_size, shuffle=position.shuffle, seed=position.seed,
+        drop_last=position.drop_last, rank=rank, world_size=position.world_size,
         collate_fn=lambda samples: {"samples": samples}, with_index=True, prefetch_batches=1,
     ) as batches:  # fmt: skip
-        batches.load_state_dict({**batches.state_dict(), "epoch": moment.epoch, "samples": before})
+        batches.load_state_dict({**batches.state_dict(), "epoch": position.epoch, "samples": before})
         batch = next(iter(batches), None)
     return list(zip(batch["samples"], batch["index"].tolist(), strict=True)) if batch else []

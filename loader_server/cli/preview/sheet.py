@@ -3,8 +3,7 @@
 import colorsys
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,8 +21,7 @@ _IGNORED = 255
 _GOLDEN = (5**0.5 - 1) / 2
 
 
-@dataclass
-class Card:
+class Card(NamedTuple):
     parts: Parts
     label: str
     name: str
@@ -41,19 +39,31 @@ def draw_sheet(title: str, cards: Sequence[Card], classes: Sequence[str]) -> Ima
     heading, font = ImageFont.load_default(15), ImageFont.load_default(12)
     width = max(columns * across + _GAP, int(heading.getlength(title)) + 2 * _GAP)
     sheet = Image.new("RGB", (width, _TITLE + rows * down), _PAPER)
-    pen = ImageDraw.Draw(sheet)
-    pen.text((_GAP, 8), title, _INK, heading)
+    draw = ImageDraw.Draw(sheet)
+    draw.text((_GAP, 8), title, _INK, heading)
     for number, card in enumerate(cards):
         x, y = _GAP + number % columns * across, _TITLE + number // columns * down
         for view, pixels in enumerate(card.parts.images):
             scale = side / max(max(image.shape[:2]) for image in card.parts.images)  # Small views stay small.
             tile = _tile(pixels, card.parts if view == 0 else Parts(), scale, classes)
             sheet.paste(tile, (x + view * (side + _SEAM), y + high - tile.height))
-        pen.text((x, y + high + 3), _fitted(card.label, font, across - _GAP, keep_end=False), _INK, font)
-        pen.text(
-            (x, y + high + 3 + _LINE), _fitted(card.name, font, across - _GAP, keep_end=True), _FAINT, font
-        )
+        top, room = y + high + 3, across - _GAP
+        draw.text((x, top), _fitted(card.label, font, room, keep_end=False), _INK, font)
+        draw.text((x, top + _LINE), _fitted(card.name, font, room, keep_end=True), _FAINT, font)
     return sheet
+
+
+def caption(parts: Parts, classes: Sequence[str]) -> str:
+    if parts.mask is not None:
+        return "mask: " + ", ".join(class_name(int(each), classes) for each in np.unique(parts.mask).tolist())
+    if parts.boxes is not None:
+        return "1 box" if len(parts.boxes) == 1 else f"{len(parts.boxes)} boxes"
+    target = parts.target
+    if isinstance(target, int):
+        return class_name(target, classes)
+    if isinstance(target, list) and len(target) == len(classes) and set(target) <= {0, 1}:
+        return ", ".join(name for name, present in zip(classes, target, strict=True) if present)
+    return "" if target is None else " ".join(str(target)[:200].split())
 
 
 def class_name(label: int, classes: Sequence[str]) -> str:
@@ -78,19 +88,19 @@ def _tile(pixels: Pixels, parts: Parts, scale: float, classes: Sequence[str]) ->
             _tint(tile, parts.mask == label, label)
     for instance, label in zip(parts.instances, labels, strict=False):
         _tint(tile, instance != 0, label)
-    pen, font = ImageDraw.Draw(tile), ImageFont.load_default(11)
+    draw, font = ImageDraw.Draw(tile), ImageFont.load_default(11)
     corners = {}
     for box, label in sorted(zip(boxes, labels, strict=False), key=lambda pair: pair[0][2] - pair[0][0]):
         (left, right), (top, bottom) = (sorted(edge * scale for edge in box[axis::2]) for axis in (0, 1))
-        pen.rectangle((left, top, right, bottom), outline=colour(label), width=2)
+        draw.rectangle((left, top, right, bottom), outline=colour(label), width=2)
         corners[label] = left, top
     # Only the widest box of a class is named, since tags would hide a crowd. The others have its colour.
     for label, (left, top) in corners.items() if parts.labels else ():
         text = " ".join(class_name(label, classes)[:40].split())
         length = font.getlength(text) + 5
         left, top = max(0, min(left, tile.width - length)), max(0, top - _TAG)
-        pen.rectangle((left, top, left + length, top + _TAG), colour(label))
-        pen.text((left + 3, top), text, _INK, font)
+        draw.rectangle((left, top, left + length, top + _TAG), colour(label))
+        draw.text((left + 3, top), text, _INK, font)
     return tile
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import re
 import signal
 import time
 from collections import deque
@@ -69,7 +68,9 @@ def command(
             return Poll(silent={path: str(error)})
 
     if prometheus is not None:
-        _export(prometheus, ask)
+        say(f"Serving metrics at {serve_metrics(prometheus, ask)}")
+        while True:
+            signal.pause()
     first, console = ask(), Console(emoji=False)
     if not first.reports and not first.absent:
         raise ServerError(" ".join(first.silent.values()))
@@ -97,14 +98,3 @@ def _watch(console: Console, first: Poll, ask: Callable[[], Poll], interval: flo
             polls.append(ask())
             reading = read(polls[0], polls[-1])
             live.update(render(reading, judge(reading)), refresh=True)
-
-
-def _export(where: str, ask: Callable[[], Poll]) -> None:
-    found = re.fullmatch(r"(?:(.*):)?(\d{1,5})", where)
-    if not found or int(found[2]) > 65535:
-        raise click.UsageError(f"--prometheus takes PORT or HOST:PORT, not {where!r}.")
-    host = found[1] or "127.0.0.1"
-    port = serve_metrics(host.strip("[]"), int(found[2]), ask)
-    say(f"Serving metrics at http://{host}:{port}/metrics")
-    while True:
-        signal.pause()

@@ -1,10 +1,12 @@
 """The servers' counters as Prometheus metrics. Each scrape asks the servers anew."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
+import click
 from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -76,11 +78,15 @@ def _families(
         yield family
 
 
-def serve_metrics(host: str, port: int, poll: Callable[[], Poll]) -> int:
-    """Serve on a background thread, and give the port."""
-    registry = CollectorRegistry()
+def serve_metrics(where: str, poll: Callable[[], Poll]) -> str:
+    """Serve at PORT or HOST:PORT on a background thread, and give the URL."""
+    found = re.fullmatch(r"(?:(.*):)?(\d{1,5})", where)
+    if not found or (port := int(found[2])) > 65535:
+        raise click.UsageError(f"--prometheus takes PORT or HOST:PORT, not {where!r}.")
+    host, registry = found[1] or "127.0.0.1", CollectorRegistry()
     registry.register(_Reports(poll))
     try:
-        return start_http_server(port, host, registry)[0].server_port
+        server, _ = start_http_server(port, host.strip("[]"), registry)
     except OSError as error:
         raise ServerError(f"Cannot serve metrics on {host}:{port}: {error.strerror}.") from None
+    return f"http://{host}:{server.server_port}/metrics"

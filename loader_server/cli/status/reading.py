@@ -29,6 +29,7 @@ class ServerReading:
     ready: bool
     uptime: float
     loaders: int
+    """The number of workers."""
     restarts: int
     loader_use: float
     """The share of the workers' time spent on samples."""
@@ -82,16 +83,16 @@ def read(before: Poll, after: Poll) -> Reading:
 
 
 def _server(address: str, report: Report, change: _Change) -> ServerReading:
-    loaders, opened = len(report.loaders), change.rate("cache.hits") + change.rate("cache.misses")
+    workers, opened = len(report.loaders), change.rate("cache.hits") + change.rate("cache.misses")
     return ServerReading(
         address=address,
         host=report.host,
         ready=report.ready,
         uptime=report.uptime,
-        loaders=loaders,
+        loaders=workers,
         restarts=report.restarts,
-        loader_use=_share(change.rate("busy"), loaders),
-        loader_cpu=_share(change.rate("cpu"), loaders),
+        loader_use=_share(change.rate("busy"), workers),
+        loader_cpu=_share(change.rate("cpu"), workers),
         made_per_second=change.rate("made"),
         images_per_second=change.rate("delivered"),
         cache_bytes=report.cache.used,

@@ -8,7 +8,7 @@ from loader_server.cli.status.reading import Reading, ServerReading
 Bottleneck = Literal["starting", "idle", "trainer", "storage", "decoding", "transforms", "delivery"]
 
 _WAITING = 0.1
-"""Below this share of a trainer's time, a faster loader would hardly be noticed."""
+"""Below this share of a trainer's time, faster loading would hardly be noticed."""
 _BUSY = 0.7
 _COMPUTING = 0.6
 _CACHED = 0.8

@@ -27,13 +27,14 @@ def render(reading: Reading, verdict: Verdict) -> Group:
         headings: Sequence[str] = ("Trainer", "Dataset", "Epoch", "Sample", "Images/s", "Waiting", "Reused")
         parts.append(_table(headings, map(_trainer, reading.trainers), words=2))
     if reading.servers:
-        headings = ("Server", "Up", "Loaders", "Busy", "Restarts", "Made/s", "Sent/s")
+        headings = ("Server", "Up", "Workers", "Busy", "Restarts", "Made/s", "Sent/s")
         parts.append(_table(headings, map(_work, reading.servers)))
         headings = ("Server", "Memory cache", "Hits", "Tile hits", "Window")
         parts.append(_table(headings, map(_caches, reading.servers)))
-    sizes = {dataset.name: dataset.size for server in reading.servers for dataset in server.datasets}
-    if sizes:
-        rows = ((name, f"{size:,}", f"{_bad(reading, name):,}") for name, size in sizes.items())
+    datasets = [dataset for server in reading.servers for dataset in server.datasets]
+    if sizes := {dataset.name: dataset.size for dataset in datasets}:
+        bad = {name: sum(dataset.bad for dataset in datasets if dataset.name == name) for name in sizes}
+        rows = ((name, f"{size:,}", f"{bad[name]:,}") for name, size in sizes.items())
         parts.append(_table(("Dataset", "Samples", "Bad"), rows))
     return Group(*parts)
 
@@ -60,17 +61,9 @@ def _work(server: ServerReading) -> Sequence[str]:
 
 
 def _caches(server: ServerReading) -> Sequence[str]:
-    memory, window = (
-        _fill(server.cache_bytes, server.cache_limit),
-        _fill(server.window_bytes, server.window_limit),
-    )
+    memory = _fill(server.cache_bytes, server.cache_limit)
+    window = _fill(server.window_bytes, server.window_limit)
     return (server.host, memory, _percent(server.cache_hits), _percent(server.tile_hits), window)
-
-
-def _bad(reading: Reading, name: str) -> int:
-    return sum(
-        dataset.bad for server in reading.servers for dataset in server.datasets if dataset.name == name
-    )
 
 
 def _fill(used: int, limit: int) -> str:

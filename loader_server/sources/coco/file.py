@@ -24,12 +24,11 @@ class CocoFile:
         """The number of each image id that an annotation names."""
         self.with_masks = with_masks
         try:
-            top = json.loads(data, object_hook=self._take)
+            top = json.loads(data, object_hook=self._pack_annotation)
         except (ValueError, RecursionError) as error:
             raise ServerError(f"{path} is not JSON: {error}.") from None
-        if not isinstance(top, dict) or not all(
-            isinstance(top.get(k), list) for k in ("images", "categories")
-        ):
+        lists = [top.get("images"), top.get("categories")] if isinstance(top, dict) else [None]
+        if not all(isinstance(each, list) for each in lists):
             raise ServerError(f"{path} is not a COCO detection file, which lists `images` and `categories`.")
         if odd := next((entry for entry in top.get("annotations") or () if entry is not None), None):
             raise ServerError(f"{path} holds an annotation without image_id and category_id: {odd!r:.120}.")
@@ -48,7 +47,7 @@ class CocoFile:
                 raise ServerError(f"{self.path} gives the id {row[0]!r} to more than one {what}.")
         return list(rows.values())
 
-    def _take(self, entry: dict[str, Any]) -> dict[str, Any] | None:
+    def _pack_annotation(self, entry: dict[str, Any]) -> dict[str, Any] | None:
         if "image_id" not in entry or "category_id" not in entry:
             return entry
         try:
@@ -63,9 +62,8 @@ class CocoFile:
                 self.outlines += pack_outline(entry.get("segmentation"))
                 self.outline_ends.append(len(self.outlines))
         except (KeyError, TypeError, ValueError, OverflowError) as error:
-            raise self._refusal(
-                f"annotation {entry.get('id')!r} of image {entry['image_id']!r}", error
-            ) from None
+            what = f"annotation {entry.get('id')!r} of image {entry['image_id']!r}"
+            raise self._refusal(what, error) from None
         return None
 
     def _refusal(self, what: str, error: Exception) -> ServerError:

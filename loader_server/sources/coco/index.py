@@ -54,9 +54,8 @@ class CocoIndex:
         return [int(label) for label in np.unique(self._labels)]
 
     def relabel(self, moves: Mapping[int, int]) -> None:
-        self._labels = np.array([moves.get(n, 0) for n in range(len(self.categories.ids))], np.int64)[
-            self._labels
-        ]
+        table = np.array([moves.get(label, 0) for label in range(len(self.categories.ids))], np.int64)
+        self._labels = table[self._labels]
 
     def fingerprint(self) -> str:
         parts = (self._starts, self._corners, self._labels, self._crowds)

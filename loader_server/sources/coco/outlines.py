@@ -45,9 +45,8 @@ def draw_outlines(outlines: Sequence[bytes], height: int, width: int, file: str)
             check_same_size((height, width), tuple(outline["size"]), f"a mask of it in {file} is")
             runs = outline if isinstance(outline["counts"], str) else rle.frPyObjects(outline, height, width)
         elif outline:
-            runs = rle.merge(
-                rle.frPyObjects([[x / _GRID for x in polygon] for polygon in outline], height, width)
-            )
+            polygons = [[x / _GRID for x in polygon] for polygon in outline]
+            runs = rle.merge(rle.frPyObjects(polygons, height, width))
         else:
             continue
         try:

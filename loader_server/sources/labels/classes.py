@@ -84,7 +84,7 @@ class ClassesSpec(SourceSpec):
         training = [
             name
             for name, spec in specs.items()
-            if _role(spec, specs) == "training" and not self._leads(spec, specs)
+            if _role(spec, specs) == "training" and not self._lends_classes_to(spec, specs)
         ]
         alike = [name for name in training if getattr(specs[name], "task", self.task) == self.task]
         names = [name for name, spec in specs.items() if self.same_as(spec)]
@@ -93,7 +93,7 @@ class ClassesSpec(SourceSpec):
         places = {_place(specs[name]) for name in twins} - {""}
         return twins + [name for name in alike if name not in twins and _place(specs[name]) in places], alike
 
-    def _leads(self, other: SourceSpec, specs: Specs) -> bool:
+    def _lends_classes_to(self, other: SourceSpec, specs: Specs) -> bool:
         """Whether the other takes its classes from this one, directly or not."""
         for _ in specs:
             if not isinstance(named := getattr(other, "classes", None), str) or named not in specs:
@@ -112,7 +112,7 @@ class LabelledSpec(ClassesSpec):
     storage_options: dict[str, Any] = {}
 
     def classes_at(self, place: str) -> list[str]:
-        """The classes of a like source at another place, if that is cheap to learn."""
+        """The classes of the same kind of source at another place, if that is cheap to learn."""
         return []
 
     def neighbours(self, folder: str) -> list[str]:
@@ -229,9 +229,8 @@ def check_splits(specs: Specs, source_of: Callable[[str], Source]) -> None:
         if isinstance(specs[name], ClassesSpec) or role(name) != "evaluation":
             continue
         covering = [other for other in training if None not in opened[other].numbers(ours.classes)]
-        if not any(are_twins(name, other) for other in training) and all(
-            ours.clash(opened[n]) for n in covering
-        ):
+        has_twin = any(are_twins(name, other) for other in training)
+        if not has_twin and all(ours.clash(opened[other]) for other in covering):
             pairs += [(other, name) for other in covering]
     for first, second in pairs:
         if clash := opened[second].clash(opened[first]):

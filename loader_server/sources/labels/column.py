@@ -64,10 +64,9 @@ class Labels:
             raise refuse("", "the label is missing. Fill it in, or write `labels: false` to use none.")
         stated = spec.stated(context)
         if found := self.class_names():
-            if spec.classes is None and (doubt := _doubt(found)):
-                raise refuse(
-                    doubt[0], f"{doubt[1]} Correct it, or write `classes: own` if these are classes."
-                )
+            if spec.classes is None and (typo := _likely_typo(found)):
+                name, why = typo
+                raise refuse(name, f"{why} Correct it, or write `classes: own` if these are classes.")
             return self._by_name(found, spec.numbering(Numbering(found), context), refuse)
         if stated and stated.by_value and not self.names:  # Numbers stand for themselves in both sets.
             stated = None
@@ -93,9 +92,10 @@ class Labels:
     def _by_name(
         self, found: list[str], numbering: Numbering, refuse: Callable[[str, str], ServerError]
     ) -> tuple[NDArray[Any], list[str]]:
-        numbers = {name: numbering.numbers([name])[0] if number is None else number
-                   for name, number in zip(found, numbering.numbers(found), strict=True)}  # fmt: skip
+        numbers = dict(zip(found, numbering.numbers(found), strict=True))
         for name in found:
+            if numbers[name] is None:  # By itself, it may match a class that another spelling has taken.
+                [numbers[name]] = numbering.numbers([name])
             if numbers[name] is None:
                 raise refuse(name, numbering.unknown(name))
         return np.fromiter(map(numbers.get, self._texts), np.int64, len(self._texts)), numbering.by_label()
@@ -114,9 +114,7 @@ class Labels:
         self, numbers: NDArray[Any], numbering: Numbering, where: Callable[[int], str]
     ) -> tuple[NDArray[Any], list[str]]:
         """A negative number stands for no label, and stays."""
-        if (
-            numbering.by_label() == self.names
-        ):  # Also when two classes have one name, as ImageNet's cranes do.
+        if numbering.by_label() == self.names:  # Even if two classes have one name, as ImageNet's cranes do.
             return numbers, self.names
         table = numbering.numbers(self.names)
         renumbered = numbers.copy()
@@ -150,17 +148,16 @@ def _digits(text: str) -> str:
     return _TRUTHS.get(text.lower(), text)
 
 
-def _doubt(names: Sequence[str]) -> tuple[str, str] | None:
-    """A name that suggests a slip in the file, and why."""
+def _likely_typo(names: Sequence[str]) -> tuple[str, str] | None:
+    """A name that suggests a mistake in the file, and why."""
     numbers = [name for name in names if _NUMBER.fullmatch(name)]
     words = [name for name in names if not _NUMBER.fullmatch(name)]
     wordless = all(word.lower() in _MISSING or not any(map(str.isalpha, word)) for word in words)
     numeric = bool(numbers) or any(re.fullmatch(r"\W*\d[\d\W]*", word) for word in words)
     lone = len(words) == 1 and len(numbers) > 1
     if (numeric and wordless) or lone or not all(map(_WHOLE.fullmatch, numbers)):
-        return words[
-            0
-        ], f"the labels look like numbers, but {words[0]!r:.60} is not a plain one such as 1234.5."
+        odd = words[0]
+        return odd, f"the labels look like numbers, but {odd!r:.60} is not a plain one such as 1234.5."
     seen: dict[str, str] = {}
     for name in words:
         plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")

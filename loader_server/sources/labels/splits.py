@@ -15,8 +15,8 @@ _WORD = re.compile(
 
 def role(name: str) -> Role | None:
     """None for a name that says nothing, or both."""
-    trains = {bool(found[1]) for found in _WORD.finditer(name)}
-    return None if len(trains) != 1 else "training" if trains.pop() else "evaluation"
+    roles: set[Role] = {"training" if found[1] else "evaluation" for found in _WORD.finditer(name)}
+    return roles.pop() if len(roles) == 1 else None
 
 
 def without_role(name: str) -> str:

@@ -16,7 +16,7 @@ _UNLISTED = -MOST
 _MAX_VALUE = 65535
 
 
-def _spelt_alike(entries: object) -> object:
+def _normalised(entries: object) -> object:
     if not isinstance(entries, dict):
         return entries
     keys = [_key(key) for key in entries]
@@ -47,7 +47,7 @@ def _key(key: object) -> str:
     )
 
 
-Entries = Annotated[dict[str, Label | Literal["keep", "ignore"]], BeforeValidator(_spelt_alike)]
+Entries = Annotated[dict[str, Label | Literal["keep", "ignore"]], BeforeValidator(_normalised)]
 
 
 class LabelMap:

@@ -17,7 +17,7 @@ from loader_server.sources.segmentation.label_map import MOST, LabelMap
 
 @dataclass(frozen=True)
 class MaskReader:
-    """Its errors go on from the mask's name."""
+    """The text of its errors continues a sentence that starts with the mask's name."""
 
     label_map: LabelMap | None
     ignore: int
@@ -35,9 +35,7 @@ class MaskReader:
                 "is a JPEG, which blurs class numbers. Save the masks as PNG, or give ranges of values, such "
                 "as `label_map: {0-127: 0, 128-255: 1}`."
             )
-        values: NDArray[Any] = (
-            _colours(image) if self.label_map and self.label_map.by_colour else _numbers(image)
-        )
+        values = _colours(image) if self.label_map and self.label_map.by_colour else _numbers(image)
         if self.label_map:
             values = self.label_map(values)
         elif values.dtype != np.uint8 or not 0 <= self.ignore <= 255:
@@ -48,7 +46,7 @@ class MaskReader:
         return Mask(upright(values, orientation if self.apply_exif else 1), self.ignore)
 
 
-def _colours(image: Image.Image) -> NDArray[np.int32]:
+def _colours(image: Image.Image) -> NDArray[Any]:
     red, green, blue = np.moveaxis(to_rgb(image), 2, 0).astype(np.int32, order="C")
     packed: NDArray[np.int32] = red << 16 | green << 8 | blue
     return packed

@@ -14,10 +14,8 @@ class Stems:
         self.root = root
         self.files: dict[str, list[str]] = {}
         self._by_last_part: dict[str, list[str]] = {}
-        self._ending, extension = (
-            _without_extension(suffix),
-            suffix[len(_without_extension(suffix)) :].lower(),
-        )
+        self._ending = _without_extension(suffix)
+        extension = suffix.removeprefix(self._ending).lower()
         for name in names:
             stem, found = os.path.splitext(name)
             if stem.endswith(self._ending) and extension in ("", found.lower()):

@@ -60,22 +60,15 @@ class FlatCopy:
         return start, len(record)
 
 
-Scan = Callable[[FlatCopy], ShardIndex]
-
-
 class SavedIndex:
     """One shard's files in the cache. Any that is damaged, out of date or of another version is made again."""
 
     def __init__(self, cache_dir: Path, identity: object, file_version: str) -> None:
         self._folder = cache_dir / f"indexes-{VERSION}" / digest(identity)
-        self.index_path, self.copy_path = (
-            self._folder / f"{file_version}.{kind}" for kind in ("index", "images")
-        )
+        self.index_path = self._folder / f"{file_version}.index"
+        self.copy_path = self._folder / f"{file_version}.images"
 
-    def get(self, scan: Scan) -> ShardIndex:
-        return self._load() or self._build(scan)
-
-    def _load(self) -> ShardIndex | None:
+    def load(self) -> ShardIndex | None:
         with contextlib.suppress(OSError, ValueError, TypeError):
             packed = verified(self.index_path.read_bytes()) or b""
             index = ShardIndex(**msgpack.unpackb(packed, unicode_errors="surrogateescape"))
@@ -84,13 +77,13 @@ class SavedIndex:
                 return index
         return None
 
-    def _build(self, scan: Scan) -> ShardIndex:
+    def build(self, scan: Callable[[FlatCopy], ShardIndex]) -> ShardIndex:
         with contextlib.ExitStack() as stack:
             try:
                 self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 self._folder.mkdir(exist_ok=True)
                 self._lock(stack.enter_context(open(self._folder / "lock", "ab")).fileno())
-                if index := self._load():
+                if index := self.load():
                     return index
                 for old in self._folder.glob("*.*"):
                     old.unlink()

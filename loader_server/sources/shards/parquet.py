@@ -3,15 +3,12 @@
 Parquet is read by compressed pages of many rows, so the images are copied once to a flat file.
 """
 
-import importlib.util
 import json
-from collections.abc import Sequence
 from typing import Any, BinaryIO, Literal
 
 from loader_protocol.text import suggest
 from loader_server.config.fields import Location, OneOrMore
 from loader_server.errors import ServerError
-from loader_server.sources.base import Context, Source
 from loader_server.sources.rows import LABEL_COLUMNS, RowError, find_column, find_labels
 from loader_server.sources.shards.index import FlatCopy, ShardIndex
 from loader_server.sources.shards.source import MAX_IMAGE_BYTES, ShardedSpec
@@ -20,6 +17,7 @@ _BATCH_ROWS = 64
 
 
 class ParquetSpec(ShardedSpec):
+    paths_key = "files"
     suffixes = (".parquet", ".parq")
     threaded = True
 
@@ -28,19 +26,13 @@ class ParquetSpec(ShardedSpec):
     image_column: str | None = None
     label_column: OneOrMore[str] | None = None
 
-    @property
-    def patterns(self) -> Sequence[str]:
-        return self.files
-
-    def open(self, context: Context) -> Source:
-        if importlib.util.find_spec("pyarrow") is None:
-            raise ServerError("reading parquet needs pyarrow: pip install 'loader-server[parquet]'.")
-        return super().open(context)
-
     def scan(self, file: BinaryIO, copy: FlatCopy) -> ShardIndex:
-        import pyarrow
-        import pyarrow.parquet
-
+        try:
+            import pyarrow.parquet
+        except ImportError:
+            raise ServerError(
+                "reading parquet needs pyarrow: pip install 'loader-server[parquet]'."
+            ) from None
         try:
             table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             return self._copy_images(table, copy)

@@ -65,13 +65,15 @@ class Catalogue:
 
 
 class ShardedSpec(LabelledSpec):
+    paths_key: ClassVar[str]
+    """The key that lists the shards."""
     suffixes: ClassVar[tuple[str, ...]]
     threaded: ClassVar[bool] = False
     """Whether `scan` starts threads even for local files."""
 
     @property
-    @abstractmethod
-    def patterns(self) -> Sequence[str]: ...
+    def patterns(self) -> list[str]:
+        return list(getattr(self, self.paths_key))
 
     @abstractmethod
     def scan(self, file: BinaryIO, copy: FlatCopy) -> ShardIndex:
@@ -136,9 +138,9 @@ class ShardedSpec(LabelledSpec):
             # With no version to go by, the shard counts as new in each run.
             file_version = digest(entry[:3]) if entry.version else os.urandom(8).hex()
             if isinstance(keep, Path):
-                options = self.model_dump(exclude={"shards", "files", "classes", "storage_options"})
+                options = self.model_dump(exclude={self.paths_key, "classes", "storage_options"})
                 saved = SavedIndex(keep, (path, options), file_version)
-                index = saved.get(scan)
+                index = saved.load() or saved.build(scan)
             else:
                 assert keep
                 index = scan(keep)

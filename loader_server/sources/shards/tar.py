@@ -5,9 +5,9 @@ import lzma
 import posixpath
 import tarfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import IO, Any, BinaryIO, Literal, cast
+from typing import Any, BinaryIO, Literal, cast
 
 from loader_server.config.fields import Location, OneOrMore
 from loader_server.sources.shards.index import FlatCopy, ShardIndex
@@ -28,6 +28,7 @@ class _Sample:
 
 
 class TarSpec(ShardedSpec):
+    paths_key = "shards"
     suffixes = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
     type: Literal["tar"]
@@ -36,10 +37,6 @@ class TarSpec(ShardedSpec):
     """The extension of the image, where a sample has several."""
     label: str | None = None
     """The extension of the label, or `json.FIELD`."""
-
-    @property
-    def patterns(self) -> Sequence[str]:
-        return self.shards
 
     def scan(self, file: BinaryIO, copy: FlatCopy) -> ShardIndex:
         try:
@@ -67,13 +64,14 @@ class TarSpec(ShardedSpec):
     def _samples(self, tar: tarfile.TarFile, copy: FlatCopy | None) -> list[_Sample]:
         samples: list[_Sample] = []
         by_key: dict[str, _Sample] = {}  # `tar cf` of a folder does not keep a sample's members together.
+        wanted = self.image.lower().lstrip(".") if self.image else None
         for name, key, extension, member in _members(tar):
             if key not in by_key or extension in by_key[key].extensions:
                 samples.append(_Sample(key))
                 by_key[key] = samples[-1]
             sample = by_key[key]
             sample.extensions.add(extension)
-            if extension == self.image.lower().lstrip(".") if self.image else is_image(name):
+            if extension == wanted or (wanted is None and is_image(name)):
                 if sample.image:
                     raise ValueError(
                         f"has two images with the key {key}: {sample.image} and {name}. A key ends at the first "
@@ -118,7 +116,7 @@ def _checked(member: tarfile.TarInfo, most: int) -> tarfile.TarInfo:
 
 
 def _content(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
-    stream = _stream(tar)
+    stream = cast(BinaryIO, tar.fileobj)
     stream.seek(member.offset_data)
     if len(data := stream.read(member.size)) < member.size:
         raise EOFError(f"it ends inside {member.name}")
@@ -141,13 +139,9 @@ def _label(name: str, data: bytes, fields: list[str]) -> Any:
 
 def _check_end(tar: tarfile.TarFile) -> None:
     """tarfile takes a broken header for the end of the archive, which would lose the rest in silence."""
-    stream = _stream(tar)
+    stream = cast(BinaryIO, tar.fileobj)
     if stream.tell() != tar.offset + tarfile.BLOCKSIZE:
         raise EOFError("it has no end marker")
     while block := stream.read(1 << 20):
         if block.strip(b"\0"):
             raise EOFError(f"there is no valid header at byte {tar.offset:,}, but more data")
-
-
-def _stream(tar: tarfile.TarFile) -> IO[bytes]:
-    return cast(IO[bytes], tar.fileobj)

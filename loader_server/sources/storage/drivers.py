@@ -1,6 +1,6 @@
 """What differs between stores: their options, and the requests whose answer tells an object's version.
 
-fsspec has no call for those. Each takes fsspec's file system, and gives facts in the form of its `info`.
+fsspec has no call for those. Each takes fsspec's file system, and answers in the form of its `info`.
 """
 
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from typing import Any, Literal
 from loader_server.errors import ServerError
 from loader_server.sources.storage.urls import is_s3, is_web
 
-Facts = dict[str, Any]
+Info = dict[str, Any]
 
 _CONNECTIONS = 64
 """Enough for a worker's images and masks together."""
@@ -37,23 +37,22 @@ def uncached(url: str, call: Literal["info", "ls"]) -> dict[str, bool]:
     return {"refresh": True, "expand_info": call == "info"} if url.startswith("hf://") else {}
 
 
-def get(system: Any, url: str, span: range | None) -> tuple[bytes, Facts]:
+def get(system: Any, url: str, span: range | None) -> tuple[bytes, Info]:
     """One GET, of the object or of a span of it."""
     from fsspec.asyn import sync
 
     byte_range = {"Range": f"bytes={span.start}-{span.stop - 1}"} if span else {}
-    answer: tuple[bytes, Facts] = sync(system.loop, _s3 if is_s3(url) else _web, system, url, byte_range)
+    answer: tuple[bytes, Info] = sync(system.loop, _s3 if is_s3(url) else _web, system, url, byte_range)
     return answer
 
 
-def web_info(system: Any, url: str) -> Facts:
+def web_info(system: Any, url: str) -> Info:
     from fsspec.asyn import sync
 
-    facts: Facts = sync(system.loop, _web_info, system, url)
-    return facts
+    return dict(sync(system.loop, _web_info, system, url))
 
 
-async def _s3(system: Any, url: str, byte_range: dict[str, str]) -> tuple[bytes, Facts]:
+async def _s3(system: Any, url: str, byte_range: dict[str, str]) -> tuple[bytes, Info]:
     bucket, key, version = system.split_path(url)
     options = {**system.req_kw, **byte_range, **({"VersionId": version} if version else {})}
     answer = await system._call_s3("get_object", Bucket=bucket, Key=key, **options)
@@ -64,21 +63,21 @@ async def _s3(system: Any, url: str, byte_range: dict[str, str]) -> tuple[bytes,
     return data, {**answer, "type": "file", "size": _size(answer.get("ContentRange"), len(data))}
 
 
-async def _web(system: Any, url: str, byte_range: dict[str, str]) -> tuple[bytes, Facts]:
+async def _web(system: Any, url: str, byte_range: dict[str, str]) -> tuple[bytes, Info]:
     async with await _request(system, "GET", url, byte_range) as answer:
         answer.raise_for_status()
         if byte_range and answer.status != 206:
             raise ServerError("is on a server that does not answer range requests. Copy the shard elsewhere.")
-        return await answer.read(), _web_facts(answer.headers)
+        return await answer.read(), _info_of(answer.headers)
 
 
-async def _web_info(system: Any, url: str) -> Facts:
+async def _web_info(system: Any, url: str) -> Info:
     async with await _request(system, "HEAD", url, {}) as answer:
         if answer.ok and "Content-Length" in answer.headers:
-            return _web_facts(answer.headers)
+            return _info_of(answer.headers)
     async with await _request(system, "GET", url, {}) as answer:  # A URL may be signed for GET alone.
         answer.raise_for_status()
-        return _web_facts(answer.headers)
+        return _info_of(answer.headers)
 
 
 async def _request(system: Any, method: str, url: str, headers: dict[str, str]) -> Any:
@@ -88,10 +87,10 @@ async def _request(system: Any, method: str, url: str, headers: dict[str, str]) 
     return await session.request(method, system.encode_url(url), **{**system.kwargs, "headers": headers})
 
 
-def _web_facts(headers: Mapping[str, str]) -> Facts:
+def _info_of(headers: Mapping[str, str]) -> Info:
     size = _size(headers.get("Content-Range"), int(headers.get("Content-Length", 0)))
-    facts = {key: headers.get(key) for key in ("ETag", "Last-Modified")}
-    return {**facts, "type": "file", "size": size, "recent": "ETag" not in headers and _is_recent(headers)}
+    versions = {key: headers.get(key) for key in ("ETag", "Last-Modified")}
+    return {**versions, "type": "file", "size": size, "recent": "ETag" not in headers and _is_recent(headers)}
 
 
 def _is_recent(headers: Mapping[str, str]) -> bool:

@@ -1,8 +1,8 @@
 """Finding the images in a folder."""
 
-import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from urllib.parse import quote, unquote
 
@@ -56,9 +56,7 @@ def _scan(folder: str, storage: Storage | None, progress: Progress | None) -> tu
     return folders, images
 
 
-def images_under(
-    root: str, top: str, storage: Storage | None = None, progress: Progress | None = None
-) -> list[str]:
+def images_under(root: str, top: str, storage: Storage, progress: Progress) -> list[str]:
     """Every image below `root/top`, relative to `root`, in the order of torchvision's ImageFolder."""
     top = quote(top, "/!$&'()*+,;=@", errors="surrogateescape") if is_web(root) else top
     found: dict[str, list[str]] = {}
@@ -78,44 +76,39 @@ def _real(folder: str) -> str:
 
 def _scan_local(folder: str, progress: Progress | None) -> tuple[list[str], list[str]]:
     folders, images = [], []
-    try:
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                if is_junk(entry.name):
-                    continue
-                if _is_folder(entry):
-                    if not (entry.is_symlink() and _real(folder).startswith(_real(entry.path))):
-                        folders.append(entry.name)
-                elif is_image(entry.name):
-                    images.append(entry.name)
-                    if progress:
-                        progress.add()
-    except OSError as error:
-        raise _unlisted(folder, error) from None
+    with listing_errors(folder), os.scandir(folder) as entries:
+        for entry in entries:
+            if is_junk(entry.name):
+                continue
+            if entry.is_dir(follow_symlinks=False):
+                folders.append(entry.name)
+            elif entry.is_symlink() and os.path.isdir(entry):
+                if not _real(folder).startswith(_real(entry.path)):  # Or the link leads back up.
+                    folders.append(entry.name)
+            elif is_image(entry.name):
+                images.append(entry.name)
+                if progress:
+                    progress.add()
     return folders, images
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    with contextlib.suppress(OSError):  # A link to itself.
-        return entry.is_dir()
-    return False
 
 
 def _scan_remote(folder: str, storage: Storage, progress: Progress | None) -> tuple[list[str], list[str]]:
     def list_folder() -> list[str]:
         return [f"{name}/" if entry.is_folder else name for name, entry in storage.entries(folder).items()]
 
-    try:
+    with listing_errors(folder):
         names = [name for name in recorded_listing(folder, list_folder) if not is_junk(name.rstrip("/"))]
-    except OSError as error:
-        raise _unlisted(folder, error) from None
     images = list(filter(is_image, names))
     if progress:
         progress.add(len(images))
     return [name[:-1] for name in names if name.endswith("/")], images
 
 
-def _unlisted(folder: str, error: OSError) -> ServerError:
-    missing = isinstance(error, FileNotFoundError) and not is_url(folder)
-    hint = " A relative path starts at the config file's folder." if missing else ""
-    return ServerError(f"cannot list the folder {redact(folder)}: {error.strerror}.{hint}")
+@contextmanager
+def listing_errors(folder: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        missing = isinstance(error, FileNotFoundError) and not is_url(folder)
+        hint = " A relative path starts at the config file's folder." if missing else ""
+        raise ServerError(f"cannot list the folder {redact(folder)}: {error.strerror}.{hint}") from None

@@ -22,15 +22,12 @@ def expand(patterns: Sequence[str], suffixes: tuple[str, ...], storage: Storage)
     files: list[str] = []
     for pattern in patterns:
         folder, rest = _literal_start(pattern)
+        shown = redact(pattern)
         if re.search("[{}]", _BRACES.sub("", rest)):
-            raise ServerError(
-                f"{redact(pattern)} has braces that are neither like {{000..127}} nor like {{a,b}}."
-            )
+            raise ServerError(f"{shown} has braces that are neither like {{000..127}} nor like {{a,b}}.")
         choices = list(itertools.islice(_unbraced(rest), MAX_FILES + 1 - len(files)))
         if len(files) + len(choices) > MAX_FILES:
-            raise ServerError(
-                f"{redact(pattern)} names more than the {MAX_FILES:,} files that a source may have."
-            )
+            raise ServerError(f"{shown} names more than the {MAX_FILES:,} files that a source may have.")
         for choice in choices:
             try:
                 found = _matches(folder, choice, suffixes, storage)
@@ -43,7 +40,7 @@ def expand(patterns: Sequence[str], suffixes: tuple[str, ...], storage: Storage)
 
 
 def _unbraced(pattern: str) -> Iterator[str]:
-    """As a shell expands braces, but lazily, so that a slip of the finger cannot fill the memory."""
+    """As a shell expands braces, but lazily, so that a typing mistake cannot fill the memory."""
     if not (found := _BRACES.search(pattern)):
         yield pattern
         return

@@ -1,7 +1,8 @@
 """Reads remote files, and keeps track of their versions in tables that all workers share.
 
 A version is learnt from the read itself where the store reports it, so a file that nobody has read costs no
-other request. After that it is looked up at most once a visit. A file without one goes by a hash of its bytes.
+other request. After that it is looked up at most once for each value of `pass_count`, which rises whenever a
+trainer connects or starts an epoch. A file without a version goes by a hash of its bytes.
 """
 
 import contextlib
@@ -30,10 +31,10 @@ _CHUNK_LISTING_SECONDS = 1.0
 
 
 class Checks:
-    """In which visit each of some things was last looked up, by any worker."""
+    """At which `pass_count` each file, folder or shard was last looked up, by any worker."""
 
     def __init__(self, size: int) -> None:
-        # Both hold the visit plus one, so that zero means never.
+        # Both hold `pass_count` plus one, so that zero means never.
         self._begun, self._done = shared_zeros((2, size), np.int32)
 
     def due(self, slots: Sequence[int], pass_count: int) -> list[int]:
@@ -45,7 +46,7 @@ class Checks:
         self._done[slot] = pass_count + 1
 
     def run(self, slot: int, pass_count: int, look_up: Callable[[], object]) -> None:
-        """Waits for a worker that is at it already, but not for ever: it may have died."""
+        """Waits for a worker that is looking it up already, but not for ever: it may have died."""
         deadline = time.monotonic() + _LISTING_SECONDS
         while self._done[slot] <= pass_count < self._begun[slot] and time.monotonic() < deadline:
             time.sleep(0.005)
@@ -63,16 +64,16 @@ class _Folders:
         for path in map(name, range(size)):
             folder = path.rpartition("/")[0] if is_url(path) and not is_web(path) else ""
             found.append(numbers.setdefault(folder, len(numbers)))
-        self._of = np.frombuffer(found, np.int32)
-        counts = np.bincount(self._of, minlength=len(numbers))
+        self._folder_of = np.frombuffer(found, np.int32)
+        counts = np.bincount(self._folder_of, minlength=len(numbers))
         self.listable = shared_zeros((len(numbers),), np.bool_)
         self.listable[1:] = (counts[1:] > 1) & (counts[1:] <= _MOST_LISTED)
-        self._files = np.argsort(self._of, kind="stable") if self.listable.any() else np.empty(0, np.int64)
+        self._files = np.argsort(self._folder_of if self.listable.any() else [], kind="stable")
         self._ends = np.cumsum(counts)
         self.checks = Checks(len(numbers))
 
     def holding(self, indices: Sequence[int]) -> list[int]:
-        return [folder for folder in self._of[list(indices)].tolist() if self.listable[folder]]
+        return [folder for folder in self._folder_of[list(indices)].tolist() if self.listable[folder]]
 
     def files(self, folder: int) -> list[int]:
         files: list[int] = self._files[self._ends[folder - 1] : self._ends[folder]].tolist()
@@ -84,7 +85,7 @@ class _Download(NamedTuple):
     version: int
     hashed: bool
     pass_count: int | None
-    """A visit that was reached before the version was learnt. None if it is only what the table had."""
+    """A count that was reached before the version was learnt. None if it is only what the table had."""
     before: int
     """The version in the table when the download began."""
 
@@ -137,18 +138,18 @@ class RemoteFiles:
         if reports_version(url):
             data, entry = self._storage.fetch(url)
         elif before and not self._hashed[index]:
-            return _Download(self._storage.read(url), before, False, None, before)
+            return _Download(self._storage.fetch(url)[0], before, False, None, before)
         else:
             entry = None if self._hashed[index] else self._storage.entry(url)
-            data = self._storage.read(url)
-        version = _number(entry)
+            data = self._storage.fetch(url)[0]
+        version = _version_of(entry)
         return _Download(data, version or xxhash.xxh3_64_intdigest(data), not version, pass_count, before)
 
     def _accept(self, index: int, download: _Download) -> None:
         if download.pass_count is not None:
-            self._note(index, download.version, download.pass_count, download.hashed)
+            self._set_version(index, download.version, download.pass_count, download.hashed)
 
-    def _note(self, index: int, version: int, pass_count: int, hashed: bool = False) -> None:
+    def _set_version(self, index: int, version: int, pass_count: int, hashed: bool = False) -> None:
         if self._versions.item(index) not in (0, version):
             self._changes[index] += 1
         self._versions[index], self._hashed[index] = version, hashed
@@ -156,20 +157,20 @@ class RemoteFiles:
 
     def _look_up(self, indices: Sequence[int], pass_count: int) -> None:
         def check(index: int) -> None:
-            self._checks.run(index, pass_count, lambda: self._ask(index, pass_count))
+            self._checks.run(index, pass_count, lambda: self._look_up_one(index, pass_count))
 
         self._list_folders(self._checks.due(indices, pass_count), pass_count)
         list(each(check, self._checks.due(indices, pass_count), True, IN_FLIGHT))
 
-    def _ask(self, index: int, pass_count: int) -> None:
+    def _look_up_one(self, index: int, pass_count: int) -> None:
         try:
-            if not self._hashed[index] and (version := _number(self._storage.entry(self._name(index)))):
-                self._note(index, version, pass_count)
+            if not self._hashed[index] and (version := _version_of(self._storage.entry(self._name(index)))):
+                self._set_version(index, version, pass_count)
             else:
                 self._hashed[index] = True
                 self._accept(index, self._download(index))
         except OSError:  # It counts as changed, and the read that follows retries or reports the error.
-            self._note(index, int.from_bytes(os.urandom(8)), pass_count)
+            self._set_version(index, int.from_bytes(os.urandom(8)), pass_count)
 
     def _list_folders(self, indices: Sequence[int], pass_count: int) -> None:
         folders, deadline = self._folders, time.monotonic() + _CHUNK_LISTING_SECONDS
@@ -185,14 +186,14 @@ class RemoteFiles:
         with contextlib.suppress(OSError):  # Its files are then looked up one by one.
             listed = self._storage.entries(self._name(files[0]).rpartition("/")[0], _LISTING_SECONDS)
         for index in files:
-            if version := _number(listed.get(self._name(index).rpartition("/")[2])):
-                self._note(index, version, pass_count)
+            if version := _version_of(listed.get(self._name(index).rpartition("/")[2])):
+                self._set_version(index, version, pass_count)
         # The folder may hold far more than the source takes from it.
         if time.monotonic() - began >= _LISTING_SECONDS or len(listed) > _PAGE * len(files):
             self._folders.listable[folder] = False
 
 
-def _number(entry: Entry | None) -> int:
+def _version_of(entry: Entry | None) -> int:
     """Zero for an entry that would not show a change."""
     if entry is None or not entry.version or entry.recent:
         return 0

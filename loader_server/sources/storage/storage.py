@@ -1,4 +1,4 @@
-"""Local paths and fsspec URLs behind one face.
+"""Local paths and fsspec URLs behind one interface.
 
 Any use of a URL may start a thread. While a source opens, use one only inside `run_in_subprocess`.
 """
@@ -56,14 +56,11 @@ class Storage:
             cache.fetcher = lambda start, stop: self._call(path, lambda *_: fetch(start, stop))
         return file
 
-    def read(self, url: str, span: range | None = None) -> bytes:
-        return self.fetch(url, span)[0]
-
     def fetch(self, url: str, span: range | None = None) -> tuple[bytes, Entry | None]:
         """The bytes, and the entry of the version that they are from if the answer tells it."""
         if drivers.reports_version(url):
-            data, facts = self._call(url, lambda system, url: drivers.get(system, url, span), ())
-            return data, _entry(facts)
+            data, info = self._call(url, lambda system, url: drivers.get(system, url, span), ())
+            return data, _entry(info)
         limits = {"start": span.start, "end": span.stop} if span else {}
         return bytes(self._call(url, lambda system, url: system.cat_file(url, **limits), ())), None
 
@@ -174,15 +171,14 @@ def _explain(error: Exception, status: int) -> tuple[int, str]:
         return errno.EACCES, redact(f"Permission denied: {error}")
     if status:  # A web server answers 403 to a signature that has expired.
         reason = f"HTTP {status} {responses.get(status, '')}".rstrip()
-        return errno.ERANGE if status == 416 else errno.EIO, f"{reason}, {code}" if code[
-            :1
-        ].isalpha() else reason
+        detail = f", {code}" if code[:1].isalpha() else ""  # Some codes only repeat the status.
+        return errno.ERANGE if status == 416 else errno.EIO, reason + detail
     # fsspec calls a web server that it cannot reach a missing file.
     cause = error.__cause__ or error if isinstance(error, FileNotFoundError) else error
     return errno.EIO, redact(f"{type(cause).__name__}: {cause}")
 
 
 def _entry(info: Mapping[str, Any]) -> Entry:
-    facts = {key.lower(): value for key, value in info.items()}
-    version = next((digest(facts[key]) for key in _VERSION_KEYS if facts.get(key)), "")
+    lowered = {key.lower(): value for key, value in info.items()}
+    version = next((digest(lowered[key]) for key in _VERSION_KEYS if lowered.get(key)), "")
     return Entry(info["type"] == "directory", info.get("size") or 0, version, bool(info.get("recent")))

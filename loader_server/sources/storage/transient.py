@@ -1,4 +1,4 @@
-"""Tells a transient error, which is retried and never makes a sample bad, from a lasting one.
+"""Tells a transient error, which is retried and never makes a sample bad, from a permanent one.
 
 Libraries' errors are known by their names and attributes, so none of the libraries is imported.
 """
@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from urllib.error import URLError
 
-_LASTING_ERRNOS = frozenset({
+_PERMANENT_ERRNOS = frozenset({
     errno.ENOENT, errno.EACCES, errno.EPERM, errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG,
     errno.EINVAL,  # A seek to the offset that a damaged header gives.
 })  # fmt: skip
@@ -40,7 +40,7 @@ _MALFORMED_URL = ("unknown url type", "no host given")
 
 
 def is_transient(error: BaseException) -> bool:
-    """Whether this error, or one that it wraps, may pass. The outermost answer of a server settles it."""
+    """Whether this error, or one that it wraps, is transient. The outermost answer of a server settles it."""
     for link in causes(error):
         if s3_code(link) in _TRANSIENT_S3_CODES:
             return True
@@ -84,7 +84,7 @@ def _is_transient_itself(error: BaseException) -> bool:
         no_file = isinstance(error.reason, FileNotFoundError | IsADirectoryError)
         return not no_file and not str(error.reason).startswith(_MALFORMED_URL)
     if isinstance(error, OSError) and isinstance(error.errno, int):  # Pillow's, for damaged files, have none.
-        return error.errno not in _LASTING_ERRNOS
+        return error.errno not in _PERMANENT_ERRNOS
     return isinstance(error, PermissionError) and _says_expired(error)
 
 
