@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import signal
 import time
 
 import pytest
@@ -52,3 +53,11 @@ def test_a_faulty_window_decoder_is_never_used(fault, photos, tmp_path, monkeypa
     assert torch.equal(images(), expected) and torch.equal(images(), expected)
     assert len(said) == 1 and "decoded whole" in said[0]
     assert not libjpeg.AVAILABLE
+
+
+def test_it_passes_in_a_program_that_ignores_sigchld():
+    before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    try:
+        assert not libjpeg.AVAILABLE or self_check._passes_in_child()
+    finally:
+        signal.signal(signal.SIGCHLD, before)

@@ -1,1 +1,1 @@
-"""`loader-server preview`: fetch one step's samples, find the pictures in them, and draw a sheet."""
+"""`loader-server preview`: fetch one step's samples, find the images in them, and draw a sheet."""
