@@ -82,9 +82,8 @@ class InProcess:
     def packed(self, indices=None, seed=0, epoch=0, pass_count=0):
         indices = np.arange(self.source.size) if indices is None else np.array(indices)
         packer = Packer(memoryview(bytearray()))
-        packer.pack(
-            self.dataset.makers[""].make(Keys(seed, epoch, np.arange(len(indices)), indices, pass_count))
-        )
+        keys = Keys(seed, epoch, np.arange(len(indices)), indices, pass_count)
+        packer.pack(self.dataset.compute(keys).samples)
         return packer
 
     def samples(self, indices=None, **key):

@@ -3,8 +3,7 @@
 - Entries are appended at `top`, and an address is never used twice.
 - When it is full it keeps what it has: under a shuffle, evicting gains nothing.
 - The fork server gives memory back by raising `floor`. Entries below it no longer exist.
-- Readers take no lock. Whatever could spoil a read first changes `generation`, and a worker that sees it
-  change while it made a chunk makes that chunk again without the cache.
+- Readers take no lock. A worker that sees `floor` rise while it computed a chunk does so again without the cache.
 """
 
 import fcntl
@@ -19,14 +18,14 @@ from loader_server.runtime import machine
 from loader_server.runtime.logs import log
 from loader_server.runtime.shared_memory import SharedFile, shared_zeros
 
-_TOP, _FLOOR, _LIMIT, _EDITS = range(4)
+_TOP, _FLOOR, _LIMIT = range(3)
 _ALIGNMENT = 64
 _LAPS = 16
 """The address space, in multiples of the limit: how often the cache can be given back and filled again."""
 _SHARE = 0.5
 _RESERVE = 0.25
 """With `auto`, this share of the memory is always left free for trainers to grow into."""
-_LOCK_TRIES = 200
+_LOCK_TRIES = 2000
 
 
 class MemoryCache:
@@ -40,9 +39,9 @@ class MemoryCache:
                 f"{room:,}",
             )
         self.view = self._file.view.toreadonly()
-        self._state = shared_zeros((4,), np.int64).data
+        self._state = shared_zeros((3,), np.int64).data
         self._state[_TOP] = self._state[_FLOOR] = _ALIGNMENT  # So that offset 0 can mean "absent".
-        self._state[_LIMIT] = min(most, room)
+        self._state[_LIMIT] = self.most = min(most, room)
         self.govern()
 
     @property
@@ -57,31 +56,24 @@ class MemoryCache:
     def limit(self) -> int:
         return self._state[_LIMIT]
 
-    @property
-    def generation(self) -> int:
-        return self._state[_FLOOR] + self._state[_EDITS]
-
     def has_room(self, size: int) -> bool:
         return self.used + size <= self.limit and self._state[_TOP] + size <= len(self.view)
 
-    def append(self, data: bytes | memoryview) -> int:
-        """Store the bytes and give their offset, or 0 if there is no room."""
-        with self.locked() as held:
-            if not held or not self.has_room(len(data)):
+    def append(self, *parts: bytes | memoryview) -> int:
+        """Store the bytes end to end and give their offset, or 0 if there is no room."""
+        size = sum(map(len, parts))
+        with self._locked() as held:
+            if not held or not self.has_room(size):
                 return 0
             offset = self._state[_TOP]
-            self._state[_TOP] = offset + len(data) + -len(data) % _ALIGNMENT
+            self._state[_TOP] = offset + size + -size % _ALIGNMENT
         try:  # A write fills fresh pages without first faulting on each and zeroing it.
-            return offset if os.pwrite(self._file.descriptor, data, offset) == len(data) else 0
+            return offset if os.pwritev(self._file.descriptor, parts, offset) == size else 0
         except OSError:
             return 0
 
-    def announce_edit(self) -> None:
-        """Call before changing what an index says of a stored entry."""
-        self._state[_EDITS] += 1
-
     @contextmanager
-    def locked(self) -> Iterator[bool]:
+    def _locked(self) -> Iterator[bool]:
         """Says whether it got the lock. It dies with its holder, but a frozen one must not stop the rest."""
         for _ in range(_LOCK_TRIES):
             try:

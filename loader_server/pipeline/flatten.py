@@ -37,6 +37,14 @@ class Flat(NamedTuple):
     values: list[Plain]
 
 
+class Stacked(NamedTuple):
+    """Many samples of one structure at once. Each array has a row for each."""
+
+    samples: int
+    tree_spec: TreeSpec
+    arrays: list[NDArray[Any] | Planes]
+
+
 def flatten(sample: object) -> Flat:
     arrays: list[NDArray[Any] | Planes] = []
     values: list[Plain] = []

@@ -9,9 +9,9 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from loader_server.pipeline.flatten import Flat, TreeSpec, flatten, packed_layout
+from loader_server.pipeline.flatten import Flat, Stacked, TreeSpec, packed_layout
 from loader_server.pipeline.results import Failure, PackedRun
-from loader_server.sample.outputs import Planes, Stacked
+from loader_server.sample.outputs import Planes
 from loader_server.sample.reader import Pixels
 
 Array = NDArray[Any] | Planes
@@ -31,7 +31,8 @@ class Packer:
 
     def pack(self, samples: Iterable[Flat | Failure] | Stacked) -> None:
         if isinstance(samples, Stacked):
-            self._pack_stacked(samples)
+            arrays = [self._write_column([column]) for column in samples.arrays]
+            self.runs.append(PackedRun(samples.samples, packed_layout(samples.tree_spec), arrays, []))
             return
         for tree_spec, group in groupby(samples, lambda s: s.tree_spec if isinstance(s, Flat) else None):
             if tree_spec is None:
@@ -64,13 +65,6 @@ class Packer:
         layout = packed_layout(tree_spec)
         self.size += len(layout) + sum(sum(map(sys.getsizeof, column)) for column in columns)
         self.runs.append(PackedRun(len(values), layout, arrays if has_arrays else [], columns))
-
-    def _pack_stacked(self, stacked: Stacked) -> None:
-        images, labels = stacked.images, stacked.labels
-        image = Planes(images[0], stacked.finish)
-        tree_spec = flatten(image if labels is None else (image, labels[0])).tree_spec
-        arrays = [self._write_column([column]) for column in (Planes(images), labels) if column is not None]
-        self.runs.append(PackedRun(len(images), packed_layout(tree_spec), arrays, []))
 
     def _write_column(self, arrays: Iterable[Array]) -> slice | bytearray:
         """Write arrays end to end, in the slab if they fit."""

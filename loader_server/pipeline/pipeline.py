@@ -1,77 +1,154 @@
-"""What turns keys into samples, for everything but images that the server decodes itself."""
+"""Keys in, samples out: the source, the deterministic prefix, the pixel cache, and the random transforms."""
 
+import contextlib
 import pickle
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
-from loader_server.pipeline.flatten import Flat, flatten
+from loader_server.cache.entries import Key
+from loader_server.cache.pixels import PixelCache
+from loader_server.pipeline.decoder import Decoder
+from loader_server.pipeline.description import CACHING, Description
+from loader_server.pipeline.flatten import Flat, Stacked, flatten
 from loader_server.pipeline.keys import Keys
-from loader_server.pipeline.results import Failure
+from loader_server.pipeline.results import DatasetSummary, Failure
 from loader_server.pipeline.retries import Retries
 from loader_server.runtime.inputs.reads import Reads
 from loader_server.runtime.inputs.records import is_being_written
-from loader_server.sample.outputs import Stacked
-from loader_server.sources.base import SampleSource
-
-Made = Iterable[Flat | Failure] | Stacked
-
-
-class Pipeline(ABC):
-    @abstractmethod
-    def make(self, keys: Keys, cached: bool = True) -> Made:
-        """The samples. They may be views of the memory cache, unless `cached` is false."""
-
-    def holds(self, keys: Keys) -> bool:
-        """Whether the memory cache has all these samples."""
-        return False
-
-    def basis(self) -> bytes:
-        """Stands for the versions of the files that the last `make` used, once its samples have been taken."""
-        return b""
-
-    def is_current(self, indices: NDArray[np.int64], pass_count: int, basis: bytes) -> bool:
-        """Whether the files are still as `basis` says."""
-        return True
+from loader_server.sample.field import Value
+from loader_server.sample.image import LazyImage
+from loader_server.sample.outputs import Planes
+from loader_server.sample.sample import Sample
+from loader_server.sources.base import SampleKey
+from loader_server.sources.versions import FileVersions
+from loader_server.transforms.chain import Chain, split_prefix
+from loader_server.transforms.nesting import run
+from loader_server.transforms.transform import Draws
 
 
 @dataclass
-class SamplePipeline(Pipeline):
-    source: SampleSource
-    attempt: Retries
-    _reads: Reads = field(init=False)
+class Computation:
+    """A chunk's samples, which are computed as they are taken, and what they were then made from."""
 
-    def make(self, keys: Keys, cached: bool = True) -> Iterator[Flat | Failure]:
-        pairs = zip(keys.indices.tolist(), keys.seeds().tolist(), strict=True)
-        self._reads = reads = Reads()
-        attempt = self.attempt.knowing(keys.known_bad, lambda index: is_being_written(reads.latest))
-        with reads.tracking():
-            for index, seed in pairs:
-                reads.latest = ""
-                yield attempt(self._one, index, seed, keys.epoch)
+    samples: Iterable[Flat | Failure] | Stacked
+    versions: NDArray[np.uint64]
+    reads: Reads | None = None
 
     def basis(self) -> bytes:
-        return pickle.dumps(self._reads)
+        return pickle.dumps(self.reads) if self.reads else xxhash.xxh3_128_digest(self.versions.tobytes())
+
+
+class Pipeline:
+    def __init__(
+        self,
+        description: Description,
+        summary: DatasetSummary,
+        decoder: Decoder,
+        versions: FileVersions,
+        cache: PixelCache | None,
+        retries: Retries,
+    ) -> None:
+        self.summary, self.source, self.decoder, self.retries = summary, decoder.source, decoder, retries
+        self._versions, self._cache = versions, cache
+        self._prefix, rest = split_prefix(description.transforms)
+        self._chain = Chain(rest)
+        self._columns = self.source.columns()
+        salt = xxhash.xxh3_128_digest(f"{description.identity(CACHING)}{self.source.read_options}".encode())
+        self._salt = np.frombuffer(salt, np.uint64)
+        """A sample's key in the cache is this XOR the version of its files."""
+
+    def compute(self, keys: Keys, cached: bool = True) -> Computation:
+        """The samples may be views of the pixel cache, unless `cached` is false."""
+        cache, indices = self._cache if cached else None, keys.indices
+        # Only the files of which something is kept are looked up ahead, since that may cost a request each.
+        kept = self.decoder.may_be_stored(indices)
+        if cache:
+            kept |= cache.holds(self._versions.last_seen(indices) ^ self._salt, any_shrink=True)
+        versions = np.zeros((len(indices), 2), np.uint64)
+        versions[kept] = self._versions.current(indices[kept], keys.pass_count)
+        if cache and kept.all() and (stacked := self._stacked(keys, versions ^ self._salt, cache)):
+            return Computation(stacked, versions)
+        self.source.read_ahead(indices[~kept].tolist())
+        reads = Reads() if self.source.has_state else None
+        return Computation(self._each(keys, versions, cache, reads), versions, reads)
+
+    def listed(self, name: str, keys: Keys) -> Computation:
+        """Labels, paths and the like travel as samples do."""
+        values = map(self.source.lists()[name], keys.indices.tolist())
+        return Computation(map(flatten, values), np.zeros(0, np.uint64))
+
+    def is_cached(self, computation: Computation) -> bool:
+        versions = computation.versions
+        return bool(self._cache and versions.any() and self._cache.holds(versions ^ self._salt).all())
 
     def is_current(self, indices: NDArray[np.int64], pass_count: int, basis: bytes) -> bool:
-        return bool(basis and pickle.loads(basis).are_current())  # From a worker of this server.
+        """Whether the files are still as they were for the computation that had this basis."""
+        if self.source.has_state:
+            return bool(basis and pickle.loads(basis).are_current())  # From a worker of this server.
+        return Computation((), self._versions.current(indices, pass_count)).basis() == basis
 
-    def _one(self, index: int, seed: int, epoch: int) -> Flat:
-        flat = flatten(self.source.get(index, seed, epoch))
-        # A Dataset may reuse a buffer, and the packer writes only the first array before the next is made.
-        flat.arrays[1:] = [part.copy() if isinstance(part, np.ndarray) else part for part in flat.arrays[1:]]
+    def _each(
+        self, keys: Keys, versions: NDArray[np.uint64], cache: PixelCache | None, reads: Reads | None
+    ) -> Iterator[Flat | Failure]:
+        known, (low, high) = versions.tolist(), self._salt.tolist()
+        seeds, draws = keys.seeds().tolist(), keys.draws(self._chain.draws).tolist()
+
+        def one(index: int, row: int) -> Flat:
+            if not reads and not any(known[row]):
+                known[row] = versions[row] = self._versions.before_read(index)
+            cache_key = (known[row][0] ^ low, known[row][1] ^ high) if any(known[row]) else None
+            return self._one(SampleKey(index, seeds[row], keys.epoch), draws[row], cache, cache_key)
+
+        unsettled = (lambda index: is_being_written(reads.latest)) if reads else self.source.is_being_written
+        retries = self.retries.knowing(keys.known_bad, unsettled)
+        with reads.tracking() if reads else contextlib.nullcontext():
+            for row, index in enumerate(keys.indices.tolist()):
+                yield retries(one, index, row)
+
+    def _one(self, key: SampleKey, draws: Draws, cache: PixelCache | None, cache_key: Key | None) -> Flat:
+        source, counts = self.source, self.decoder.counts
+        misses, hit = counts.misses, None
+        if cache and cache_key:
+            hit = cache.get(
+                cache_key, source.field_names, self.decoder.options.max_pixels, lambda: self._read(key)
+            )
+        sample = hit or self._read(key)
+        if cache and cache_key and not hit:
+            cache.keep(cache_key, sample)
+        for name, column in self._columns.items():
+            sample.fields[name] = Value(column[key.index])
+        flat = flatten(source.arrange(self._chain(sample, draws)))
+        if hit and counts.misses == misses:
+            counts.hits += 1
+        if (
+            source.has_state
+        ):  # It may reuse a buffer, and only the first array is packed before the next read.
+            flat.arrays[1:] = [a.copy() if isinstance(a, np.ndarray) else a for a in flat.arrays[1:]]
         return flat
 
+    def _read(self, key: SampleKey) -> Sample:
+        sample = self.source.read(key, self.decoder)
+        if self._prefix:
+            run(self._prefix, sample, ())
+            # Also with no cache, so that later transforms see the same pixels with and without.
+            sample.map_images(LazyImage.computed)
+        return sample
 
-@dataclass
-class FieldPipeline(Pipeline):
-    """Labels, paths and the like travel as samples do."""
-
-    get: Callable[[int], Any]
-
-    def make(self, keys: Keys, cached: bool = True) -> Made:
-        return [flatten(self.get(index)) for index in keys.indices.tolist()]
+    def _stacked(self, keys: Keys, cache_keys: NDArray[np.uint64], cache: PixelCache) -> Stacked | None:
+        """Small images of one size go through the transforms all at once, if those allow."""
+        if not self._chain.stackable or len(self.source.field_names) > 1:
+            return None
+        images = cache.stack(cache_keys)
+        if images is None or (images := self._chain.on_stack(images, keys.draws(self._chain.draws))) is None:
+            return None
+        columns = {name: column[keys.indices] for name, column in self._columns.items()}
+        first = {self.source.field_names[0]: Planes(images[0], self._chain.finish)}
+        flat = flatten(self.source.arrange(first | {name: column[0] for name, column in columns.items()}))
+        if flat.values:  # Text has no place in an array.
+            return None
+        self.decoder.counts.hits += len(images)
+        return Stacked(len(images), flat.tree_spec, [Planes(images), *columns.values()])

@@ -1,59 +1,46 @@
 """Builds every dataset of a config: its source, its transforms, and the caches that they share."""
 
 import ctypes
+import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 
 import cv2
-from PIL import features
 
 from loader_protocol.messages import MAX_INDEX, DatasetInfo
 from loader_protocol.report import CacheReport
 from loader_protocol.text import suggest
-from loader_server.cache.index import CacheIndex
 from loader_server.cache.memory import MemoryCache
+from loader_server.cache.pixels import PixelCache
 from loader_server.cache.store import Store
 from loader_server.config.edits import find_edit
-from loader_server.config.identity import identity
 from loader_server.config.model import Config
 from loader_server.decode.self_check import check_window_decoder
 from loader_server.errors import ServerError
-from loader_server.pipeline.images import ImagePipeline
-from loader_server.pipeline.pipeline import FieldPipeline, Pipeline, SamplePipeline
-from loader_server.pipeline.reading import Reader
+from loader_server.pipeline.decoder import Decoder
+from loader_server.pipeline.description import RECIPE, Description, libraries
+from loader_server.pipeline.pipeline import Pipeline
 from loader_server.pipeline.results import DatasetSummary, Inspected
 from loader_server.pipeline.retries import Retries
 from loader_server.runtime.inputs.listings import count_changes
 from loader_server.runtime.inputs.recorder import Recorder
 from loader_server.runtime.inputs.records import Inputs
 from loader_server.runtime.open_files import reopened_after_fork
-from loader_server.sample import resample
-from loader_server.sources.base import Context, ImageSource, SampleSource, Source
+from loader_server.sources.base import Context, Source
 from loader_server.sources.labels.classes import check_splits
 from loader_server.sources.python import PythonSpec
 from loader_server.sources.storage.listing import EXTENSIONS, is_image
 from loader_server.sources.table import parse_source
 from loader_server.sources.versions import FileVersions
-from loader_server.transforms.chain import Chain, split_prefix
-from loader_server.transforms.nesting import describe
+from loader_server.transforms.chain import Chain
 from loader_server.transforms.table import parse_transforms
 
 _USER_CODE = "user code"
 """Modules are imported once, and may remember what they read. So all user code shares one set of inputs."""
 _COMPARED_FILES = 64
-
-
-@dataclass
-class Dataset:
-    source: Source
-    makers: dict[str, Pipeline]
-    """By field. The samples themselves are under ""."""
-    summary: DatasetSummary
 
 
 class DatasetRegistry:
@@ -67,6 +54,7 @@ class DatasetRegistry:
         check_window_decoder()
         self.counts = CacheReport()
         self.memory = memory
+        self.cache = PixelCache(memory) if memory else None
         self._config = config
         self._cache_dir = Path(folder) if (folder := config.settings.cache.dir) else None
         self._earlier = earlier or {}
@@ -74,19 +62,18 @@ class DatasetRegistry:
         self._inputs: defaultdict[str, Inputs] = defaultdict(Inputs)
         self._owners: dict[str, set[str]] = {}
         """For each source, the keys of `_inputs` that it depends on."""
-        self._specs, self._transforms, self._chains = {}, {}, {}
+        self._specs, self._transforms = {}, {}
         for name, section in config.settings.datasets.items():
             self._specs[name] = parse_source(section.source, f"datasets.{name}.source", config.base)
             with self._recording(_USER_CODE):
                 where = f"datasets.{name}.transforms"
                 self._transforms[name] = parse_transforms(section.transforms, where, config.base)
             with _blaming(name):
-                self._chains[name] = Chain(split_prefix(self._transforms[name])[1])
+                Chain(self._transforms[name])  # It refuses some orders of transforms.
         self._sources: dict[str, Source | None] = {}
-        self._datasets: dict[str, Dataset] = {}
+        self._datasets: dict[str, Pipeline] = {}
         self._file_versions: dict[Source, FileVersions] = {}
         self._stores: dict[Source, Store] = {}
-        self._caches: dict[tuple[Source, str], CacheIndex] = {}
 
     def source(self, name: str) -> Source:
         """Datasets with equal `source:` sections share one."""
@@ -104,11 +91,13 @@ class DatasetRegistry:
             raise ServerError(f"the source of {name!r} depends on itself.")
         return source
 
-    def dataset(self, name: str) -> Dataset:
+    def dataset(self, name: str) -> Pipeline:
         if name not in self._datasets:
             if not self._datasets and not self._earlier:
                 check_splits(self._specs, self.source)
-            self._datasets[name] = self._build(name)
+            with _blaming(name):
+                self._datasets[name] = self._build(name)
+            _give_back_heap()
         return self._datasets[name]
 
     def inputs(self, name: str) -> Inputs:
@@ -164,54 +153,54 @@ class DatasetRegistry:
             else:
                 yield
 
-    def _build(self, name: str) -> Dataset:
-        source, transforms, options = (
-            self.source(name),
-            self._transforms[name],
-            self._config.settings.datasets[name],
-        )
-        makers: dict[str, Pipeline] = {field: FieldPipeline(get) for field, get in source.fields().items()}
-        read = self._inputs[_USER_CODE].files.values() if _USER_CODE in self._owners_of(name) else ()
-        code = sorted(file.digest for file in read if file.path.endswith(".py"))
-        files = [file for file in read if not file.path.endswith(".py")][:_COMPARED_FILES]
-        info = DatasetInfo(
-            name, source.size, source.fingerprint, source.content(),
-            identity(describe(transforms), options.model_dump(exclude={"source", "transforms"}), code),
-            _libraries(),
-            list(source.classes), list(source.category_ids), list(makers),
-            random=isinstance(source, SampleSource) or self._chains[name].draws > 0,
-            files={os.path.relpath(f.path, self._config.base): f.digest or str(f.version[0]) for f in files},
-            former_fingerprint=source.former_fingerprint,
-            max_bad=options.max_bad,
-        )  # fmt: skip
-        with _blaming(name):
-            makers[""] = self._maker(name, source)
-        _give_back_heap()
-        has_state = isinstance(source, SampleSource)
-        summary = DatasetSummary(info, source.min_chunk, has_state, source.persistent, identity=name)
-        return Dataset(source, makers, summary)
-
-    def _maker(self, name: str, source: Source) -> Pipeline:
-        options = self._config.settings.datasets[name]
-        attempt = Retries(name, source.name, self._config.settings.sample_timeout / 3)
-        if isinstance(source, SampleSource):
-            if self._transforms[name]:
-                raise ServerError("this source makes finished samples. Give its Dataset the transforms.")
-            return SamplePipeline(source, attempt)
-        assert isinstance(source, ImageSource)
-        prefix = split_prefix(self._transforms[name])[0]
-        if self._cache_dir and source not in self._stores:
-            source.make_versions_last()
-            self._stores[source] = Store(self._cache_dir, source.size, source.name)
+    def _build(self, name: str) -> Pipeline:
+        source, description = self.source(name), self._describe(name)
+        if source.has_state and description.transforms:
+            raise ServerError("this source makes finished samples. Give its Dataset the transforms.")
         if source not in self._file_versions:
             self._file_versions[source] = FileVersions(source)
-        key = source, identity(describe(prefix), options.exif, options.max_pixels)
-        if self.memory and key not in self._caches:
-            self._caches[key] = CacheIndex(self.memory, source.size)
-        reader = Reader(source, options, self._stores.get(source), self.counts)
-        return ImagePipeline(
-            reader, self._file_versions[source], prefix, self._chains[name], self._caches.get(key), attempt
+            if self._cache_dir and not source.has_state:
+                source.make_versions_last()
+                self._stores[source] = Store(self._cache_dir, source.size, source.name)
+        return Pipeline(
+            description,
+            _summarise(name, source, description),
+            Decoder(source, description.options, self._stores.get(source), self.counts),
+            self._file_versions[source],
+            None if source.has_state else self.cache,
+            Retries(name, source.name, self._config.settings.sample_timeout / 3),
         )
+
+    def _describe(self, name: str) -> Description:
+        read = self._inputs[_USER_CODE].files.values() if _USER_CODE in self._owners_of(name) else ()
+        code = sorted(file.digest for file in read if file.path.endswith(".py"))
+        files = {
+            os.path.relpath(file.path, self._config.base): file.digest or f"{file.version[0]:,} bytes"
+            for file in read
+            if not file.path.endswith(".py")
+        }
+        return Description(
+            self._specs[name], self._transforms[name], self._config.settings.datasets[name], code, files
+        )
+
+
+def _summarise(name: str, source: Source, description: Description) -> DatasetSummary:
+    info = DatasetInfo(
+        name,
+        source.size,
+        source.fingerprint,
+        source.content(),
+        description.identity(RECIPE),
+        libraries(),
+        list(source.classes),
+        list(source.category_ids),
+        list(source.lists()),
+        random=source.has_state or Chain(description.transforms).draws > 0,
+        files=dict(itertools.islice(description.files.items(), _COMPARED_FILES)),
+        former_fingerprint=source.former_fingerprint,
+        max_bad=description.options.max_bad,
+    )
+    return DatasetSummary(info, source.min_chunk, source.has_state, source.persistent, description.identity())
 
 
 @contextmanager
@@ -233,12 +222,3 @@ def _give_back_heap() -> None:
     """glibc would keep what building a large index has freed, which is about as much as the index."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
-
-
-def _libraries() -> str:
-    resizer = f"cykooz.resizer {version('cykooz.resizer')}" if resample.HAS_SIMD else "no SIMD resizer"
-    jpeg = features.version("libjpeg_turbo") or features.version("jpg")
-    return (
-        f"loader-server {version('loader-server')}, Pillow {version('pillow')}, libjpeg {jpeg}, "
-        f"OpenCV {cv2.__version__}, {resizer}"
-    )

@@ -62,7 +62,11 @@ def blaming_user(doing: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         trace = traceback.TracebackException.from_exception(error)
-        ours = (str(Path(__file__).parent) + os.sep, "<frozen ", f"{sysconfig.get_path('stdlib')}/importlib")
+        ours = (
+            str(Path(__file__).parents[1]) + os.sep,
+            "<frozen ",
+            f"{sysconfig.get_path('stdlib')}/importlib",
+        )
         trace.stack[:] = [frame for frame in trace.stack[1:] if not frame.filename.startswith(ours)]
         raise ServerError(f"{doing} failed.\n{''.join(trace.format()).rstrip()}") from None
 

@@ -7,10 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loader_server.errors import ServerError
-from loader_server.sample.field import Field, Sides
+from loader_server.sample.field import Annotation, Colour, Sides
 from loader_server.sample.mask import Mask
+from loader_server.sample.outputs import AsTensor
 from loader_server.sample.reader import Region
-from loader_server.sample.warp import Matrix, corners_moved
+from loader_server.sample.resample import Filter
+from loader_server.sample.warp import Matrix, WarpFilter, corners_moved
 
 Corners = NDArray[np.float64]
 
@@ -19,7 +21,7 @@ _THINNEST = 0.01
 
 
 @dataclass(frozen=True)
-class Boxes(Field):
+class Boxes(Annotation):
     corners: Corners
     """A row of left, top, right and bottom for each object."""
     labels: NDArray[np.int64]
@@ -45,7 +47,7 @@ class Boxes(Field):
         masks = self.masks and self.masks.crop(window)
         return self.placed(self.corners - (left, top, left, top), masks, height, width)
 
-    def resize(self, height: int, width: int) -> Self:
+    def resize(self, height: int, width: int, kind: Filter = "bilinear", antialias: bool = True) -> Self:
         masks = self.masks and self.masks.resize(height, width)
         return self.placed(
             self.corners * ((width / self.width, height / self.height) * 2), masks, height, width
@@ -57,7 +59,7 @@ class Boxes(Field):
         corners[:, [axis, axis + 2]] = length - self.corners[:, [axis + 2, axis]]
         return replace(self, corners=corners, masks=self.masks and self.masks.flip(horizontal))
 
-    def pad(self, sides: Sides, mode: str) -> Self:
+    def pad(self, sides: Sides, mode: str, fill: Colour = (0,)) -> Self:
         if mode != "constant":
             raise ServerError(
                 f"has boxes, which the objects in {mode} padding would lack. Pad with a constant."
@@ -67,7 +69,9 @@ class Boxes(Field):
         masks = self.masks and self.masks.pad(sides, mode)
         return self.placed(np.add(self.corners, (left, top, left, top)), masks, *size)
 
-    def warp(self, matrix: Matrix, height: int, width: int) -> Self:
+    def warp(
+        self, matrix: Matrix, height: int, width: int, kind: WarpFilter = "nearest", fill: Colour = (0,)
+    ) -> Self:
         masks = self.masks and self.masks.warp(matrix, height, width)
         return self.placed(corners_moved(self.corners, matrix), masks, height, width)
 
@@ -82,6 +86,9 @@ class Boxes(Field):
             "iscrowd": self.crowds.astype(np.int64),
         }
         return {**target, "masks": self.masks.values} if self.masks else target
+
+    def output(self) -> object:
+        return {key: AsTensor(values) for key, values in self.target().items()}
 
     def to_torchvision(self) -> Any:
         import torch

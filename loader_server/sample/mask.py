@@ -9,24 +9,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loader_server.errors import ServerError
-from loader_server.sample.field import Field, Sides
+from loader_server.sample.field import Annotation, Colour, Sides
+from loader_server.sample.outputs import AsTensor
 from loader_server.sample.reader import Region, cut
 from loader_server.sample.remap import SMALL_PIXELS, Remap, stretches
-from loader_server.sample.warp import Matrix, warp
+from loader_server.sample.resample import Filter
+from loader_server.sample.warp import Matrix, WarpFilter, warp
 
-Planes = NDArray[Any]
+Labels = NDArray[Any]
 
 
 @dataclass(frozen=True)
-class Mask(Field):
-    planes: Planes
+class Mask(Annotation):
+    planes: Labels
     """Height x width, or a stack of such. uint8, or int32 for numbers that need it."""
     fill: int = 0
     pending: Remap | None = None
     """What has yet to be done to `planes`. It waits while the result would be large and thin."""
 
     @property
-    def values(self) -> Planes:
+    def values(self) -> Labels:
         if not self.pending:
             return self.planes
         stack = np.moveaxis(self.planes.reshape(-1, *self.planes.shape[-2:]), 0, -1)
@@ -39,7 +41,7 @@ class Mask(Field):
         waiting = replace(self, pending=remap)
         return waiting if remap.height * remap.width > SMALL_PIXELS else waiting._holding(waiting.values)
 
-    def _holding(self, values: Planes) -> Self:
+    def _holding(self, values: Labels) -> Self:
         return type(self)(values, self.fill)
 
     def crop(self, window: Region) -> Self:
@@ -48,7 +50,7 @@ class Mask(Field):
         top, left, height, width = window
         return self._holding(self.values[..., top : top + height, left : left + width])
 
-    def resize(self, height: int, width: int) -> Self:
+    def resize(self, height: int, width: int, kind: Filter = "bilinear", antialias: bool = True) -> Self:
         rows, columns = self.planes.shape[-2:]
         if self.pending or stretches((rows, columns), (height, width)):
             return self._after((self.pending or Remap(rows, columns)).resize(height, width))
@@ -64,7 +66,7 @@ class Mask(Field):
             return self._holding(cv2.flip(self.values, 1))
         return self._holding(np.flip(self.values, -1 if horizontal else -2))
 
-    def pad(self, sides: Sides, mode: Any) -> Self:
+    def pad(self, sides: Sides, mode: Any, fill: Colour = (0,)) -> Self:
         left, top, right, bottom = sides
         rows, columns = self.planes.shape[-2:]
         if self.pending or stretches((rows, columns), (top + rows + bottom, left + columns + right)):
@@ -73,7 +75,9 @@ class Mask(Field):
         options: Any = {"constant_values": self.fill} if mode == "constant" else {}
         return self._holding(np.pad(self.values, widths, mode, **options))
 
-    def warp(self, matrix: Matrix, height: int, width: int) -> Self:
+    def warp(
+        self, matrix: Matrix, height: int, width: int, kind: WarpFilter = "nearest", fill: Colour = (0,)
+    ) -> Self:
         planes = self.values
         planes = planes.reshape(-1, *planes.shape[-2:])
         if planes.dtype != np.uint8:  # OpenCV warps no int32.
@@ -81,6 +85,9 @@ class Mask(Field):
         moved = [warp(plane, matrix, height, width, "nearest", (self.fill,)) for plane in planes]
         shape = (*self.planes.shape[:-2], height, width)
         return self._holding(np.array(moved, self.planes.dtype).reshape(shape))
+
+    def output(self) -> object:
+        return AsTensor(self.values, "int64")
 
     def to_torchvision(self) -> Any:
         from torchvision import tv_tensors
@@ -101,7 +108,7 @@ class Mask(Field):
         return self._holding(narrowest(whole, self.fill))
 
 
-def narrowest(values: Planes, fill: int) -> Planes:
+def narrowest(values: Labels, fill: int) -> Labels:
     fits = values.min(initial=fill) >= 0 and values.max(initial=fill) <= 255
     return values.astype(np.uint8 if fits else np.int32)
 

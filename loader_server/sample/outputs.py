@@ -32,12 +32,3 @@ class Each:
     """A value that is batched as a list with an item for each sample, since its size varies."""
 
     value: object
-
-
-@dataclass(slots=True)
-class Stacked:
-    """Many samples at once: images of one size, with a label each or none."""
-
-    images: Pixels
-    finish: Finish | None
-    labels: NDArray[Any] | None

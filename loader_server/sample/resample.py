@@ -33,9 +33,10 @@ def resample(pixels: Pixels, height: int, width: int, kind: Filter, box: Box | N
     rows, columns, channels = pixels.shape
     if not HAS_SIMD or kind not in _SIMD_FILTERS:
         image = Image.fromarray(pixels[..., 0] if channels == 1 else _unpadded(pixels))
-        method = Image.Resampling[kind.partition("-")[0].upper()]
         area = (box[1], box[0], box[3], box[2]) if box else None
-        return np.asarray(image.resize((width, height), method, area)).reshape(height, width, -1)
+        return np.asarray(image.resize((width, height), _pillow_filter(kind), area)).reshape(
+            height, width, -1
+        )
     options = _options(kind)
     if box:
         options = options.copy()
@@ -53,6 +54,15 @@ def resample_aliased(pixels: Pixels, height: int, width: int, kind: Filter) -> P
     """As torchvision resizes tensors with `antialias=False`."""
     method = cv2.INTER_CUBIC if kind == "bicubic" else cv2.INTER_LINEAR
     return cast(Pixels, cv2.resize(pixels, (width, height), interpolation=method).reshape(height, width, -1))
+
+
+def resample_floats(values: Pixels, height: int, width: int, kind: Filter) -> Pixels:
+    planes = map(Image.fromarray, np.moveaxis(values, 2, 0).astype(np.float32))
+    return np.dstack([np.asarray(plane.resize((width, height), _pillow_filter(kind))) for plane in planes])
+
+
+def _pillow_filter(kind: Filter) -> Image.Resampling:
+    return Image.Resampling[kind.partition("-")[0].upper()]
 
 
 @functools.cache

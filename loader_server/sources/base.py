@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 from numpy.typing import NDArray
@@ -14,61 +14,64 @@ from loader_protocol.hashing import digest
 from loader_server.config.fields import Section
 from loader_server.config.identity import identity
 from loader_server.config.model import DatasetConfig
-from loader_server.sample.field import Field
+from loader_server.sample.image import LazyImage
+from loader_server.sample.sample import Sample
+
+
+class SampleKey(NamedTuple):
+    index: int  # type: ignore[assignment]
+    seed: int
+    """64 bits, from which all of the sample's randomness must follow."""
+    epoch: int
+
+
+Decode = Callable[[int, Callable[[int], bytes]], LazyImage]
+"""Opens the image of the sample with this index, given a function from the index to its encoded bytes."""
 
 
 class Source(ABC):
     size: int
     fingerprint: str
     """Stands for the samples' names, labels and order. Checkpoints hold it: no absolute path or time."""
-    classes: Sequence[str] = ()
-    category_ids: Sequence[int] = ()
     former_fingerprint = ""
     """What checkpoints of release 0.1.0 hold, where that differs."""
-    persistent = False
-    """Whether a worker that has made samples may go on into the next epoch, for a source that has state."""
+    field_names: tuple[str, ...] = ("image",)
+    """The fields that `read` gives."""
+    read_options = ""
+    """Stands for whatever decides those fields besides `file_version`."""
+    labels: NDArray[Any] | None = None
+    """One number or one row of numbers for each sample."""
+    classes: Sequence[str] = ()
+    category_ids: Sequence[int] = ()
     min_chunk = 1
     """How many samples a worker should be given at once, for a source that reads them concurrently."""
+    has_state = False
+    """Whether `read` runs the user's code, which may read any file and change its worker."""
+    persistent = False
+    """Whether such a worker may go on into the next epoch."""
 
     @abstractmethod
     def name(self, index: int) -> str:
         """The sample's path, or whatever else names it in an error."""
 
-    def content(self) -> str:
-        """A cheap spot check of what the samples hold, the same wherever the data is copied."""
-        return ""
-
-    def fields(self) -> dict[str, Callable[[int], Any]]:
-        """What a trainer can ask for by index besides the sample, such as "targets" and "paths"."""
-        return {}
-
-
-class ImageSource(Source):
-    """Gives encoded images, which the server decodes, caches and transforms."""
-
-    labels: NDArray[Any] | None = None
-    """One number or one row of numbers for each sample."""
-
     @abstractmethod
-    def read(self, index: int) -> bytes:
-        """The image file's bytes. An `OSError` is retried if it may pass."""
+    def read(self, key: SampleKey, decode: Decode) -> Sample:
+        """The fields that come from files. An `OSError` is retried if it is transient."""
 
-    @abstractmethod
-    def file_version(self, index: int) -> bytes:
-        """Cheap to get, and different whenever the sample's files have changed. Caches rely on it."""
+    def columns(self) -> dict[str, NDArray[Any]]:
+        """The other fields, which the index holds. Each has a row for every sample."""
+        return {} if self.labels is None else {"label": self.labels}
 
-    def refresh(self, indices: Sequence[int], pass_count: int) -> None:
-        """Make `version` show every change to these samples from before `pass_count` was reached.
+    def arrange(self, outputs: dict[str, Any]) -> object:
+        """What the trainer gets, given what each field has become. It keeps their order."""
+        values = tuple(outputs.values())
+        return values if len(values) > 1 else values[0]
 
-        `pass_count` rises whenever a trainer connects or starts an epoch.
-        """
-
-    def is_being_written(self, index: int) -> bool:
-        """Whether one of the sample's files changed a moment ago, and so may be incomplete."""
-        return False
-
-    def make_versions_last(self) -> None:
-        """The versions will be saved, and so must also show a change between two runs of the server."""
+    def lists(self) -> dict[str, Callable[[int], Any]]:
+        """What a trainer can ask for by index besides the sample."""
+        if (labels := self.labels) is None:
+            return {"paths": self.name}
+        return {"paths": self.name, "targets": lambda index: labels[index].tolist()}
 
     def labelling(self) -> str:
         """Stands for the labels and the classes in a fingerprint."""
@@ -76,29 +79,26 @@ class ImageSource(Source):
             None if self.labels is None else xxhash.xxh3_64_hexdigest(self.labels.data), self.classes
         )
 
+    def content(self) -> str:
+        """A cheap spot check of what the samples hold, the same wherever the data is copied."""
+        return ""
+
+    def file_version(self, index: int) -> bytes:
+        """Cheap to get, and the same only for the same files in the same state. Without one, nothing is cached."""
+        return b""
+
+    def refresh(self, indices: Sequence[int], pass_count: int) -> None:
+        """Make `file_version` show every change to these samples from before the count of passes reached this."""
+
+    def make_versions_last(self) -> None:
+        """The versions will be saved, and so must also show a change between two runs of the server."""
+
+    def is_being_written(self, index: int) -> bool:
+        """Whether one of the sample's files changed a moment ago, and so may be incomplete."""
+        return False
+
     def read_ahead(self, indices: Sequence[int]) -> None:
         """These samples are about to be read, in this order."""
-
-    def annotations(self, index: int, height: int, width: int) -> Field | None:
-        """The masks or boxes that go with an upright image of this size."""
-        return None
-
-    def sample(self, index: int, image: object, annotations: Field | None) -> object:
-        """What the trainer gets, around the finished image."""
-        return image if self.labels is None else (image, self.labels[index])
-
-    def fields(self) -> dict[str, Callable[[int], Any]]:
-        if (labels := self.labels) is None:
-            return {"paths": self.name}
-        return {"paths": self.name, "targets": lambda index: labels[index].tolist()}
-
-
-class SampleSource(Source):
-    """Gives finished samples."""
-
-    @abstractmethod
-    def get(self, index: int, seed: int, epoch: int) -> object:
-        """The sample, made with every random generator set from the 64-bit `seed`."""
 
 
 @dataclass(frozen=True)

@@ -2,16 +2,16 @@
 
 import errno
 import os
-import struct
 from collections.abc import Sequence
 
 import numpy as np
 
 from loader_protocol.hashing import digest
 from loader_server.errors import ServerError
-from loader_server.runtime.inputs.records import is_being_written
+from loader_server.runtime.inputs.records import is_being_written, local_version
 from loader_server.runtime.subprocesses import run_in_subprocess
-from loader_server.sources.base import ImageSource
+from loader_server.sample.sample import Sample
+from loader_server.sources.base import Decode, SampleKey, Source
 from loader_server.sources.names import Names
 from loader_server.sources.storage.fetching import IN_FLIGHT
 from loader_server.sources.storage.remote_files import RemoteFiles
@@ -21,7 +21,7 @@ from loader_server.sources.storage.urls import is_url, redact
 _SPOT_CHECKS = 32
 
 
-class FileSource(ImageSource):
+class FileSource(Source):
     """A name starts at `root`, unless it is an absolute path or a URL."""
 
     def __init__(self, root: str, names: Names, storage: Storage | None = None) -> None:
@@ -54,17 +54,20 @@ class FileSource(ImageSource):
     def _urls(self, indices: Sequence[int]) -> list[int]:
         return [int(index) for index in indices if is_url(self.name(index))]
 
-    def read(self, index: int) -> bytes:
+    def read(self, key: SampleKey, decode: Decode) -> Sample:
+        return Sample({"image": decode(key.index, self.read_bytes)})
+
+    def read_bytes(self, index: int) -> bytes:
         if is_url(path := self.name(index)):
             return self._remote_files(path).read(index)
         with open(path, "rb", buffering=0) as file:
             return file.read()
 
     def file_version(self, index: int) -> bytes:
-        if is_url(path := self.name(index)):
-            return self._remote_files(path).file_version(index)
-        stat = os.stat(path)
-        return struct.pack("qqq", stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        path = self.name(index)
+        if is_url(path):
+            return path.encode(errors="surrogatepass") + self._remote_files(path).file_version(index)
+        return local_version(path)
 
     def is_being_written(self, index: int) -> bool:
         return is_being_written(self.name(index))

@@ -18,7 +18,9 @@ from loader_server.config.identity import identity
 from loader_server.errors import ServerError
 from loader_server.runtime.inputs.recorder import watching
 from loader_server.runtime.user_code import Generators, blaming_user, load_factory, seed_globals
-from loader_server.sources.base import Context, SampleSource, Source, SourceSpec
+from loader_server.sample.field import Value
+from loader_server.sample.sample import Sample
+from loader_server.sources.base import Context, Decode, SampleKey, Source, SourceSpec
 
 _BUILD_SEED = 0
 
@@ -70,7 +72,10 @@ class PythonSpec(SourceSpec):
         return f"{self.factory} returned a {kind}, not one Dataset with __len__ and __getitem__.{hint}"
 
 
-class PythonSource(SampleSource):
+class PythonSource(Source):
+    field_names = ("value",)
+    has_state = True
+
     def __init__(self, dataset: Any) -> None:
         self.size = len(dataset)
         self.classes = _classes(dataset)
@@ -83,7 +88,8 @@ class PythonSource(SampleSource):
     def name(self, index: int) -> str:
         return f"sample {index}"
 
-    def get(self, index: int, seed: int, epoch: int) -> object:
+    def read(self, key: SampleKey, decode: Decode) -> Sample:
+        index, seed, epoch = key
         if epoch != self._epoch and self._set_epochs:
             self._epoch = None
             self._seed(int(word("set_epoch", epoch)))  # What it draws must be the same in every worker.
@@ -91,9 +97,9 @@ class PythonSource(SampleSource):
                 set_epoch(epoch)
             self._generators, self._epoch = Generators(self._dataset), epoch
         self._seed(seed)
-        return self._dataset[index]
+        return Sample({"value": Value(self._dataset[index])})
 
-    def fields(self) -> dict[str, Callable[[int], Any]]:
+    def lists(self) -> dict[str, Callable[[int], Any]]:
         if (targets := self._targets) is None:
             return {}
         return {"targets": lambda index: targets[index].tolist()}

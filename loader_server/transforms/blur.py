@@ -44,7 +44,9 @@ class GaussianBlur(Transform):
     def __call__(self, sample: Sample, draws: Draws) -> None:
         sigma = between(draws[0], *self.sigma) if len(draws) else self.sigma[0]
         across, down = (_kernel(size, sigma) for size in self.kernel_size)
-        sample.show(cv2.sepFilter2D(sample.pixels(), -1, across, down, borderType=cv2.BORDER_REFLECT_101))
+        sample.map_pixels(
+            lambda pixels: cv2.sepFilter2D(pixels, -1, across, down, borderType=cv2.BORDER_REFLECT_101)
+        )
 
     def commutes(self, conversion: Conversion) -> bool:
         return True

@@ -1,17 +1,17 @@
 """A dataset's list of transforms, arranged for running."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import takewhile
 
 import numpy as np
 from numpy.typing import NDArray
 
 from loader_server.errors import ServerError
-from loader_server.sample.floats import Floats
-from loader_server.sample.outputs import AsTensor, Planes
-from loader_server.sample.reader import DecodedOnce, Pixels
-from loader_server.sample.sample import Deferred, Sample
+from loader_server.sample.field import Annotation, Field, Opaque
+from loader_server.sample.image import LazyImage
+from loader_server.sample.outputs import Planes
+from loader_server.sample.reader import Pixels
+from loader_server.sample.sample import Sample
 from loader_server.transforms.containers import spliced
 from loader_server.transforms.conversion import Conversion, check_channels
 from loader_server.transforms.erase import RandomErasing
@@ -75,16 +75,15 @@ class Chain:
         self.finish = conversion.finish(tuple(eraser.fill for eraser in self._erasers))
         self._own_draws = count_draws(self._transforms)
         self.draws: int = self._own_draws + count_draws(self._erasers) + sum(v.draws for v in self._views)
+        self.stackable = all(t.stackable for t in self._transforms) and not (self._views or self._erasers)
 
-    def __call__(self, sample: Sample, draws: Draws) -> object:
-        """The finished image, or a list of views."""
+    def __call__(self, sample: Sample, draws: Draws) -> dict[str, object]:
+        """What the trainer gets for each field. With views, that is a list for each image."""
         run(self._transforms, sample, draws)
-        return (self._split if self._views else self._close)(sample, draws[self._own_draws :])
-
-    @property
-    def stackable(self) -> bool:
-        whole = all(type(transform).on_stack is not Transform.on_stack for transform in self._transforms)
-        return whole and not self._views and not self._erasers
+        draws = draws[self._own_draws :]
+        if self._views:
+            return self._split(sample, draws)
+        return {name: self._output(field, draws) for name, field in sample.fields.items()}
 
     def on_stack(self, images: Pixels, draws: NDArray[np.float64]) -> Pixels | None:
         """Run a `stackable` chain on images of one size, which it may overwrite."""
@@ -97,10 +96,18 @@ class Chain:
             images, draws = result, draws[:, transform.draws :]
         return images
 
-    def _close(self, sample: Sample, draws: Draws) -> object:
-        if sample.result is not None:
-            return self._close_here(sample, draws)
-        pixels = sample.pixels()
+    def _output(self, field: Field, draws: Draws) -> object:
+        if isinstance(field, LazyImage) and not field.is_float:
+            return self._for_client(field, draws)
+        if type(field) is Opaque and isinstance(field.value, list | tuple) and self._postprocessing:
+            return [self._output(take_back(crop, field), draws) for crop in field.value]  # As FiveCrop's.
+        if isinstance(field, LazyImage | Opaque):  # It is not uint8, so nothing can be left to the client.
+            run(self._postprocessing + self._erasers, alone := Sample({"image": field}), draws)
+            field = alone.fields["image"]
+        return field.output()
+
+    def _for_client(self, image: LazyImage, draws: Draws) -> Planes:
+        pixels = image.pixels()
         if self.finish:
             check_channels("Normalize", len(self.finish.scale), pixels.shape[2])
         if not self._erasers:
@@ -108,33 +115,19 @@ class Chain:
         rectangles = []
         for eraser in self._erasers:
             check_channels("RandomErasing", len(eraser.fill), pixels.shape[2])
-            rectangles.append(eraser.rectangle(*sample.size, draws[: eraser.draws]))
+            rectangles.append(eraser.rectangle(*image.size, draws[: eraser.draws]))
             draws = draws[eraser.draws :]
         return Planes(pixels, self.finish, np.array(rectangles, np.int32))
 
-    def _close_here(self, sample: Sample, draws: Draws) -> object:
-        """For what is not uint8, and so cannot be left to the client."""
-        if not sample.is_image and isinstance(crops := sample.result, list | tuple) and self._postprocessing:
-            closed = []
-            for crop in crops:  # Such as those of FiveCrop.
-                take_back(sample, crop)
-                closed.append(self._close(sample, draws))
-            return closed
-        run(self._postprocessing + self._erasers, sample, draws)
-        if not isinstance(sample.result, Floats):
-            return sample.result
-        planes, dtype = sample.pixels().transpose(2, 0, 1), sample.result.dtype
-        return AsTensor(planes, "bfloat16") if dtype == "bfloat16" else AsTensor(np.asarray(planes, dtype))
-
-    def _split(self, sample: Sample, draws: Draws) -> list[object]:
-        if sample.annotations:
+    def _split(self, sample: Sample, draws: Draws) -> dict[str, object]:
+        if any(isinstance(field, Annotation) for field in sample.fields.values()):
             raise ServerError("has masks or boxes, which cannot follow several views. Remove Views.")
-        if not sample.stretched:
-            if sample.picture.resizing or isinstance(sample.picture.image_reader, Deferred):
-                sample.show(sample.pixels())
-            sample.picture = sample.picture._replace(image_reader=DecodedOnce(sample.picture.image_reader))
+        sample.map_images(LazyImage.for_many_reads)
         views = []
         for view in self._views:
-            views.append(view(replace(sample), draws[: view.draws]))
+            views.append(view(Sample(dict(sample.fields)), draws[: view.draws]))
             draws = draws[view.draws :]
-        return views
+        return {
+            name: [view[name] for view in views] if isinstance(field, LazyImage | Opaque) else views[0][name]
+            for name, field in sample.fields.items()
+        }

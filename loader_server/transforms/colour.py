@@ -8,10 +8,11 @@ import numpy as np
 from pydantic import Field, PlainValidator, TypeAdapter, ValidationError
 
 from loader_server.errors import ServerError
+from loader_server.sample.image import LazyImage
 from loader_server.sample.sample import Sample
 from loader_server.transforms import tones
 from loader_server.transforms.conversion import Conversion
-from loader_server.transforms.transform import Draws, Probability, Transform, between
+from loader_server.transforms.transform import Draws, Occasional, Probability, Transform, between
 
 _ORDERS = list(itertools.permutations(range(4)))
 _Finite = Annotated[float, Field(allow_inf_nan=False)]
@@ -46,14 +47,16 @@ class Toning(Transform):
         return True
 
     def tone(self, sample: Sample, change: Callable[..., tones.Array], *amount: float) -> None:
-        pixels: tones.Array = sample.pixels()
-        if sample.result is None:
-            sample.show(change(pixels, *amount))
-            return
-        if pixels.min() < -_SLACK or pixels.max() > 1 + _SLACK:
-            raise self._out_of_range()
-        levels = np.rint(pixels.clip(0, 1) * 255).astype(np.uint8)
-        sample.show(change(levels, *amount) / np.float32(255))
+        def toned(image: LazyImage) -> LazyImage:
+            pixels: tones.Array = image.pixels()
+            if not image.is_float:
+                return image.with_pixels(change(pixels, *amount))
+            if pixels.min() < -_SLACK or pixels.max() > 1 + _SLACK:
+                raise self._out_of_range()
+            levels = np.rint(pixels.clip(0, 1) * 255).astype(np.uint8)
+            return image.with_pixels(change(levels, *amount) / np.float32(255))
+
+        sample.map_images(toned)
 
     def _out_of_range(self) -> ServerError:
         return ServerError(
@@ -84,23 +87,17 @@ class Grayscale(Transform):
     num_output_channels: Literal[1, 3] = 1
 
     def __call__(self, sample: Sample, draws: Draws) -> None:
-        sample.show(tones.grey(sample.pixels(), self.num_output_channels))
+        sample.map_pixels(lambda pixels: tones.grey(pixels, self.num_output_channels))
 
     def commutes(self, conversion: Conversion) -> bool:
         return not conversion.normalized
 
 
-class RandomGrayscale(Transform):
+class RandomGrayscale(Occasional):
     p: Probability = 0.1
 
-    @property
-    def draws(self) -> int:
-        return 1
-
-    def __call__(self, sample: Sample, draws: Draws) -> None:
-        if draws[0] < self.p:
-            pixels = sample.pixels()
-            sample.show(tones.grey(pixels, pixels.shape[2]))
+    def apply(self, sample: Sample) -> None:
+        sample.map_pixels(lambda pixels: tones.grey(pixels, pixels.shape[2]))
 
     def commutes(self, conversion: Conversion) -> bool:
         return not conversion.normalized
@@ -115,16 +112,13 @@ class RandomSolarize(Transform):
         return 1
 
     def __call__(self, sample: Sample, draws: Draws) -> None:
-        floats = sample.result is not None
+        floats = sample.image.is_float
         if self.threshold > 1 if floats else 0 < self.threshold < 1:
             raise ServerError(
                 f"has pixels from 0 to {1 if floats else 255} at RandomSolarize, whose threshold is "
                 f"{self.threshold:g}. {'Divide' if floats else 'Multiply'} that by 255."
             )
-        if draws[0] >= self.p:
-            return
-        pixels = sample.pixels()
-        if floats:
-            sample.show(np.where(pixels < self.threshold, pixels, 1 - pixels))
-        else:
-            sample.show(tones.solarize(pixels, self.threshold))
+        if draws[0] < self.p and floats:
+            sample.map_pixels(lambda pixels: np.where(pixels < self.threshold, pixels, 1 - pixels))
+        elif draws[0] < self.p:
+            sample.map_pixels(lambda pixels: tones.solarize(pixels, self.threshold))

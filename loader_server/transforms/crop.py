@@ -28,6 +28,8 @@ class CenterCrop(Transform):
 
 
 class RandomCrop(Transform):
+    stackable = True
+
     size: Size
     padding: Padding | None = None
     pad_if_needed: bool = False

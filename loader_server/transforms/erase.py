@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import BeforeValidator
 
+from loader_server.sample.image import LazyImage
 from loader_server.sample.sample import Sample
 from loader_server.transforms.conversion import Conversion, check_channels
 from loader_server.transforms.transform import (
@@ -44,18 +45,22 @@ class RandomErasing(Transform):
 
     def __call__(self, sample: Sample, draws: Draws) -> None:
         top, left, height, width, seed = self.rectangle(*sample.size, draws)
-        if height:
-            pixels = sample.pixels().copy()
+
+        def erased(image: LazyImage) -> LazyImage:
+            pixels = image.pixels().copy()
             region = pixels[top : top + height, left : left + width]
             check_channels("RandomErasing", len(self.fill), pixels.shape[2])
             if self.fill:
-                row = np.tile(self.fill if sample.result else np.clip(self.fill, 0, 255), (width, 1))
+                row = np.tile(self.fill if image.is_float else np.clip(self.fill, 0, 255), (width, 1))
                 region[...] = np.broadcast_to(row, region.shape[1:]).astype(pixels.dtype, order="C")
-            elif sample.result:
+            elif image.is_float:
                 region[...] = np.random.default_rng(seed).standard_normal(region.shape, np.float32)
             else:
                 region[...] = np.random.default_rng(seed).integers(0, 256, region.shape, np.uint8)
-            sample.show(pixels)
+            return image.with_pixels(pixels)
+
+        if height:
+            sample.map_images(erased)
 
     def commutes(self, conversion: Conversion) -> bool:
         return bool(self.fill) and keeps_black(self.fill, conversion)

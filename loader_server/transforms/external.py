@@ -1,6 +1,7 @@
 """Transforms whose code is not ours: their base, and the user's own."""
 
 import inspect
+import itertools
 from abc import abstractmethod
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +11,8 @@ from pydantic import BeforeValidator, PrivateAttr, ValidationInfo, model_validat
 
 from loader_server.errors import ServerError
 from loader_server.runtime.user_code import Generators, blaming_user, load_factory, seed_globals
-from loader_server.sample.field import Field
+from loader_server.sample.field import Annotation, Field, Opaque
+from loader_server.sample.image import LazyImage
 from loader_server.sample.sample import Sample
 from loader_server.transforms.exchange import Form, hand_out, take_back
 from loader_server.transforms.transform import Draws, Transform
@@ -38,7 +40,17 @@ class ExternalTransform(Transform):
     def build(self, base: Path) -> Callable[..., Any]: ...
 
     @abstractmethod
-    def apply(self, sample: Sample) -> None: ...
+    def apply(self, image: Field, annotation: Annotation | None) -> Any:
+        """A pair: what the transform makes of the image, and of the annotation if it gets one."""
+
+    @property
+    @abstractmethod
+    def label(self) -> str:
+        """What errors call it."""
+
+    @property
+    def moves_pixels(self) -> bool:
+        return True
 
     @model_validator(mode="after")
     def _build_seeded(self, info: ValidationInfo) -> Self:
@@ -62,24 +74,43 @@ class ExternalTransform(Transform):
 
     def __call__(self, sample: Sample, draws: Draws) -> None:
         seed = int(draws[0] * 2**53) if len(draws) else 0
-        seed_globals(seed)
-        self._generators.seed(seed)
-        self.apply(sample)
+        images = {
+            name: field for name, field in sample.fields.items() if isinstance(field, LazyImage | Opaque)
+        }
+        annotations = sample.of_type(Annotation)  # type: ignore[type-abstract]
+        # Each pair is a call of its own with the same seed, so that all fields move alike.
+        for (name, image), (key, annotation) in itertools.product(
+            images.items(), annotations.items() or [("", None)]
+        ):
+            seed_globals(seed)
+            self._generators.seed(seed)
+            if annotation and isinstance(image, LazyImage):
+                image.check_size(*image.size)
+            pair = self.apply(image, annotation if self.moves_pixels else None)
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise ServerError(
+                    f"went to {self.label} as (image, target), and came back as a {type(pair).__name__}."
+                )
+            sample.fields[name] = result = take_back(pair[0], image)
+            if annotation and isinstance(image, LazyImage):
+                sample.fields[key] = self._follow(annotation, pair[1], image, result)
+
+    def _follow(
+        self, annotation: Annotation, target: Any, before: LazyImage, after: LazyImage | Opaque
+    ) -> Annotation:
+        if not self.moves_pixels:
+            if not isinstance(after, LazyImage) or after.size != before.size:
+                raise ServerError(f"changed its size at {self.label}, which is marked image_only.")
+            return annotation
+        if not isinstance(after, LazyImage):
+            kind = type(after.value).__name__
+            raise ServerError(f"is a {kind} after {self.label}, but masks and boxes need one image.")
+        return annotation.from_torchvision(target, *after.size)
 
     def load(self, name: str, base: Path) -> Callable[..., Any]:
         found, self._runs_user_code = load_factory(name, base), True
         seed_globals(0)  # An import may have drawn numbers, and only the first one does.
         return found
-
-
-def take_pair(sample: Sample, annotations: Field, pair: object, step: str) -> None:
-    """Keep the image and target that a transform returned."""
-    if not isinstance(pair, tuple | list) or len(pair) != 2:
-        raise ServerError(f"went to {step} as (image, target), and came back as a {type(pair).__name__}.")
-    take_back(sample, pair[0])
-    if not sample.is_image:
-        raise ServerError(f"is a {type(pair[0]).__name__} after {step}, but masks and boxes need one image.")
-    sample.annotations = annotations.from_torchvision(pair[1], *sample.size)
 
 
 class UserTransform(ExternalTransform):
@@ -101,28 +132,24 @@ class UserTransform(ExternalTransform):
             )
         return transform
 
-    def apply(self, sample: Sample) -> None:
-        annotations = None if self.image_only else sample.annotations
-        size, transform = sample.size, self._transform
-        if any(kind.__module__.startswith("albumentations.") for kind in type(transform).__mro__):
-            self._albumentations(sample, annotations)
-        elif annotations:
-            self._with_target(sample, annotations)
-        else:
-            take_back(sample, transform(self._image(sample)))
-        if sample.annotations and self.image_only and (sample.size != size or not sample.is_image):
-            raise ServerError(f"changed its size at {self.factory}, which is marked image_only.")
+    @property
+    def label(self) -> str:
+        return self.factory
 
-    def _image(self, sample: Sample) -> Any:
-        return hand_out(sample, self.input or ("pil" if sample.result is None else "tensor"))
+    @property
+    def moves_pixels(self) -> bool:
+        return not self.image_only
 
-    def _with_target(self, sample: Sample, annotations: Field) -> None:
-        sample.check_size(*sample.size)
-        target = annotations.to_torchvision()
+    def apply(self, image: Field, annotation: Annotation | None) -> Any:
+        target: Any = annotation.to_torchvision() if annotation else None
+        if any(kind.__module__.startswith("albumentations.") for kind in type(self._transform).__mro__):
+            return self._albumentations(hand_out(image, "numpy"), target)
+        if target is None:
+            return self._transform(hand_out(image, self.input)), None
         if self.input == "numpy":
             target = {k: v.numpy() for k, v in target.items()} if isinstance(target, dict) else target.numpy()
         try:
-            pair = self._transform(self._image(sample), target)
+            return self._transform(hand_out(image, self.input), target)
         except TypeError:
             if _takes_two(self._transform):
                 raise
@@ -130,21 +157,16 @@ class UserTransform(ExternalTransform):
                 f"has masks or boxes, but {self.factory} takes only an image. Make it take and return "
                 "(image, target) or, if it moves no pixel, set image_only: true."
             ) from None
-        take_pair(sample, annotations, pair, self.factory)
 
-    def _albumentations(self, sample: Sample, annotations: Field | None) -> None:
+    def _albumentations(self, image: Any, target: Any) -> tuple[Any, Any]:
         """It takes arrays by keyword, and returns a dict."""
-        image = hand_out(sample, "numpy")
-        if annotations is None:
-            take_back(sample, self._transform(image=image)["image"])
-            return
-        if isinstance(mask := annotations.to_torchvision(), dict):
+        if isinstance(target, dict):
             raise ServerError(
                 f"has boxes, which {self.factory} would not get. Wrap it in a function of (image, target) or, "
                 "if it moves no pixel, set image_only: true."
             )
-        made = self._transform(image=image, mask=mask.numpy())
-        take_pair(sample, annotations, (made["image"], made["mask"]), self.factory)
+        result = self._transform(image=image, **({} if target is None else {"mask": target.numpy()}))
+        return result["image"], result.get("mask")
 
 
 def _takes_two(transform: Callable[..., Any]) -> bool:

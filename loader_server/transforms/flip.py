@@ -1,5 +1,7 @@
 """RandomHorizontalFlip and RandomVerticalFlip."""
 
+from typing import ClassVar
+
 import cv2
 import numpy as np
 from numpy.typing import NDArray
@@ -7,19 +9,15 @@ from numpy.typing import NDArray
 from loader_server.sample.reader import Pixels
 from loader_server.sample.sample import Sample
 from loader_server.transforms.conversion import Conversion
-from loader_server.transforms.transform import Draws, Probability, Transform
+from loader_server.transforms.transform import Occasional
 
 
-class _RandomFlip(Transform):
-    p: Probability = 0.5
+class _RandomFlip(Occasional):
+    stackable = True
+    horizontal: ClassVar[bool]
 
-    @property
-    def draws(self) -> int:
-        return 1
-
-    def __call__(self, sample: Sample, draws: Draws) -> None:
-        if draws[0] < self.p:
-            sample.flip(horizontal=isinstance(self, RandomHorizontalFlip))
+    def apply(self, sample: Sample) -> None:
+        sample.flip(self.horizontal)
 
     def commutes(self, conversion: Conversion) -> bool:
         return True
@@ -35,9 +33,11 @@ class _RandomFlip(Transform):
 
 
 class RandomHorizontalFlip(_RandomFlip):
+    horizontal = True
+
     def _flip_stack(self, images: Pixels) -> Pixels:
         return np.asarray(cv2.flip(images.reshape(-1, *images.shape[2:]), 1), np.uint8).reshape(images.shape)
 
 
 class RandomVerticalFlip(_RandomFlip):
-    pass
+    horizontal = False

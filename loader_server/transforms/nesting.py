@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from pydantic import PlainSerializer, PlainValidator, ValidationInfo
 
 from loader_server.errors import ServerError
+from loader_server.sample.field import Opaque
 from loader_server.sample.sample import Sample
 from loader_server.transforms.transform import Draws, Transform
 
@@ -33,11 +34,13 @@ def run(transforms: tuple[Transform, ...], sample: Sample, draws: Draws) -> None
     """Apply the transforms, giving each its own part of the draws."""
     start = 0
     for transform in transforms:
-        if sample.result is not None and transform.needs_image and not sample.is_image:
-            raise ServerError(
-                f"is a {type(sample.result).__name__} at {type(transform).__name__}, which needs one image of 1 "
-                "or 3 channels. Move it before the transform that returned that."
-            )
+        if transform.needs_image:
+            for field in sample.fields.values():
+                if type(field) is Opaque:
+                    raise ServerError(
+                        f"is a {type(field.value).__name__} at {type(transform).__name__}, which needs one image "
+                        "of 1 or 3 channels. Move it before the transform that returned that."
+                    )
         stop = start + transform.draws
         transform(sample, draws[start:stop])
         start = stop

@@ -48,6 +48,8 @@ def pad_stack(images: Pixels, sides: Sides, fill: tuple[float, ...], mode: Paddi
 
 
 class Pad(Transform):
+    stackable = True
+
     padding: Padding
     fill: Fill = (0,)
     padding_mode: PaddingMode = "constant"

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from pydantic import BeforeValidator, model_validator
 
 from loader_server.errors import ServerError
-from loader_server.sample.floats import Floats
+from loader_server.sample.image import LazyImage
 from loader_server.sample.reader import Pixels
 from loader_server.sample.sample import Sample
 from loader_server.transforms.conversion import UNIT, Conversion, check_channels
@@ -30,6 +30,8 @@ ImageDtype = Annotated[
 
 
 class Postprocessing(Transform):
+    stackable = True
+
     def convert(self, so_far: Conversion) -> Conversion:
         return so_far
 
@@ -39,11 +41,12 @@ class Postprocessing(Transform):
 
     def __call__(self, sample: Sample, draws: Draws) -> None:
         """Convert in the worker, for a later transform that needs the floats or an earlier one that made them."""
-        if not self.makes_floats:
-            return
-        floats = sample.result if isinstance(sample.result, Floats) else None
-        conversion = self.convert(Conversion(floats.dtype, normalized=True) if floats else Conversion())
-        pixels: NDArray[Any] = sample.pixels()
+        if self.makes_floats:
+            sample.map_images(self._to_floats)
+
+    def _to_floats(self, image: LazyImage) -> LazyImage:
+        conversion = self.convert(Conversion(image.dtype, normalized=image.is_float))
+        pixels: NDArray[Any] = image.pixels()
         height, width, channels = pixels.shape
         check_channels("Normalize", len(conversion.scale), channels)
         exact = np.float64 if conversion.dtype == "float64" else np.float32
@@ -51,8 +54,7 @@ class Postprocessing(Transform):
         # Whole rows, since NumPy is slow to broadcast three numbers.
         values *= np.tile(np.array(conversion.scale * 3, exact)[:channels], width)
         values += np.tile(np.array(conversion.shift * 3, exact)[:channels], width)
-        sample.show(values.reshape(pixels.shape))
-        sample.result = Floats(conversion.dtype)
+        return image.with_pixels(values.reshape(pixels.shape), conversion.dtype)
 
     def on_stack(self, images: Pixels, draws: NDArray[np.float64]) -> Pixels | None:
         return None if self.makes_floats else images
@@ -105,11 +107,13 @@ class _Cast(Postprocessing):
         return replace(so_far, dtype=self.dtype)
 
     def __call__(self, sample: Sample, draws: Draws) -> None:
-        if self.makes_floats:
-            super().__call__(sample, draws)
-        elif sample.result is not None:
-            sample.show((sample.pixels() * (255.999 if self.scales else 1)).clip(0, 255).astype(np.uint8))
-            sample.result = None
+        sample.map_images(self._to_floats if self.makes_floats else self._to_bytes)
+
+    def _to_bytes(self, image: LazyImage) -> LazyImage:
+        if not image.is_float:
+            return image
+        levels = image.pixels() * (255.999 if self.scales else 1)
+        return image.with_pixels(levels.clip(0, 255).astype(np.uint8), "uint8")
 
 
 class ConvertImageDtype(_Cast):

@@ -45,7 +45,7 @@ def sharpness(pixels: Array, factor: float) -> Array:
 
 
 def hue(pixels: Array, turn: float) -> Array:
-    """OpenCV's uint8 hue has other transforms than Pillow's, so the way there goes through floats."""
+    """OpenCV's uint8 hue has other steps than Pillow's, so the way there goes through floats."""
     height, width, channels = pixels.shape
     if channels == 1:
         return pixels

@@ -9,9 +9,10 @@ from pydantic import PrivateAttr, TypeAdapter, ValidationError
 
 from loader_protocol.text import suggest
 from loader_server.errors import ServerError
-from loader_server.sample.sample import Sample
-from loader_server.transforms.exchange import hand_out, take_back
-from loader_server.transforms.external import ExternalTransform, take_pair
+from loader_server.sample.field import Annotation, Field
+from loader_server.sample.image import LazyImage
+from loader_server.transforms.exchange import hand_out
+from loader_server.transforms.external import ExternalTransform
 from loader_server.transforms.transform import Interpolation
 
 _ON_BATCHES = ("CutMix", "MixUp")
@@ -55,16 +56,18 @@ class TorchvisionTransform(ExternalTransform):
             raise ServerError(f"torchvision refuses these arguments: {error}") from None
         return transform
 
-    def apply(self, sample: Sample) -> None:
-        as_tensor = sample.result is not None or self.name in _ON_TENSORS
-        image, annotations = hand_out(sample, "tensor" if as_tensor else "pil"), sample.annotations
-        if self.name == "GaussianNoise" and sample.result is None:  # Older versions take floats only.
-            take_back(sample, self._transform(image / 255).mul(255).round().clamp(0, 255).byte())
-        elif annotations:
-            pair = self._padding_masks_with(annotations.fill)(image, annotations.to_torchvision())
-            take_pair(sample, annotations, pair, self.name)
-        else:
-            take_back(sample, self._transform(image))
+    @property
+    def label(self) -> str:
+        return self.name
+
+    def apply(self, image: Field, annotation: Annotation | None) -> Any:
+        given = hand_out(image, "tensor" if self.name in _ON_TENSORS else None)
+        if self.name == "GaussianNoise" and isinstance(image, LazyImage) and not image.is_float:
+            noisy = self._transform(given / 255)  # Older versions take floats only.
+            return noisy.mul(255).round().clamp(0, 255).byte(), annotation and annotation.to_torchvision()
+        if annotation:
+            return self._padding_masks_with(annotation.fill)(given, annotation.to_torchvision())
+        return self._transform(given), None
 
     def _padding_masks_with(self, fill: int) -> Callable[..., Any]:
         """torchvision would pad a mask with the image's fill, which is some class's number."""

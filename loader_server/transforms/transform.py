@@ -18,6 +18,8 @@ from loader_server.transforms.conversion import Conversion
 Draws = Sequence[float]
 """A sample's own random numbers for one transform, uniform from 0 up to 1."""
 
+Probability = Annotated[float, Field(ge=0, le=1)]
+
 MAX_SIDE = 32_768
 
 
@@ -30,6 +32,8 @@ class Transform(Section):
     """What a lone value, as in `Resize: 256`, stands for, if not the first field."""
     needs_image: ClassVar[bool] = True
     """False for a transform that also takes whatever else a external transform has returned."""
+    stackable: ClassVar[bool] = False
+    """Whether it has `on_stack`."""
 
     @property
     def draws(self) -> int:
@@ -48,8 +52,25 @@ class Transform(Section):
         return False
 
     def on_stack(self, images: Pixels, draws: NDArray[np.float64]) -> Pixels | None:
-        """The same bytes for many small images of one size at once, or None if there is no such way."""
-        return None
+        """The same bytes for many small images of one size at once, or None if these cannot be done so."""
+        raise NotImplementedError
+
+
+class Occasional(Transform):
+    """A transform that is applied with the probability `p`."""
+
+    p: Probability = 0.5
+
+    @property
+    def draws(self) -> int:
+        return 1
+
+    def __call__(self, sample: Sample, draws: Draws) -> None:
+        if draws[0] < self.p:
+            self.apply(sample)
+
+    @abstractmethod
+    def apply(self, sample: Sample) -> None: ...
 
 
 def listed(value: object) -> Sequence[object]:
@@ -82,7 +103,6 @@ Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 Sizes = Annotated[tuple[Side, ...], BeforeValidator(listed), Field(min_length=1, max_length=2)]
 Size = Annotated[Sizes, AfterValidator(lambda sides: (sides[0], sides[-1]))]
 """Height and width. One number stands for both."""
-Probability = Annotated[float, Field(ge=0, le=1)]
 Range = Annotated[tuple[float, float], AfterValidator(_rising)]
 PositiveRange = Annotated[tuple[Annotated[float, Field(gt=0)], float], AfterValidator(_rising)]
 Interpolation = Annotated[Filter, BeforeValidator(_filter_name)]

@@ -9,8 +9,7 @@ import zmq
 
 from loader_server.config.model import Config
 from loader_server.errors import ServerError
-from loader_server.pipeline.images import ImagePipeline
-from loader_server.pipeline.registry import Dataset
+from loader_server.pipeline.pipeline import Pipeline
 from loader_server.pipeline.results import Failure
 from loader_server.workers.balancer import Assignment
 from loader_server.workers.messages import Call
@@ -51,7 +50,7 @@ class Executor:
         self._wait_until(lambda: answers)
         return answers[0]
 
-    def map(self, name: str, function: Callable[[Dataset, int], T]) -> Iterator[tuple[int, T | Failure]]:
+    def map(self, name: str, function: Callable[[Pipeline, int], T]) -> Iterator[tuple[int, T | Failure]]:
         """Each index with `function(dataset, index)`, in no set order. A crash or hang gives a `Failure`."""
         size, pool = self.size(name), self._pool
         todo = list(reversed(range(size)))
@@ -93,12 +92,12 @@ class Executor:
                 raise ServerError("\n".join(self._pool.lost.values()))
 
 
-def _apply(dataset: Dataset, function: Callable[[Dataset, int], T], index: int, read_ahead: list[int]) -> T:
-    if read_ahead and isinstance(maker := dataset.makers[""], ImagePipeline):
-        maker.reader.source.refresh(read_ahead, 0)
-        maker.reader.read_ahead(read_ahead)
+def _apply(dataset: Pipeline, function: Callable[[Pipeline, int], T], index: int, read_ahead: list[int]) -> T:
+    if read_ahead:
+        dataset.source.refresh(read_ahead, 0)
+        dataset.source.read_ahead(read_ahead)
     return function(dataset, index)
 
 
-def _sample_name(dataset: Dataset, index: int) -> str:
+def _sample_name(dataset: Pipeline, index: int) -> str:
     return dataset.source.name(index)

@@ -42,21 +42,30 @@ def _perform(task: Task, registry: DatasetRegistry, slab: memoryview) -> Done:
         index = int(keys.indices[0])
         message = f"{task.dataset}: {dataset.source.name(index)} (index {index}) {task.verdict}"
         return Done([Failure(redact(message), replaceable=False)])
-    maker, memory, counts = dataset.makers[task.field], registry.memory, registry.counts
-    generation = memory and memory.generation
+    memory, counts = registry.memory, registry.counts
+    floor = memory and memory.floor
     for cached in (True, False):
         counts.hits = counts.misses = counts.tile_hits = 0
+        computation = dataset.listed(task.field, keys) if task.field else dataset.compute(keys, cached)
         packer = Packer(slab)
-        packer.pack(maker.make(keys, cached))
-        if generation == (memory and memory.generation):  # Else the cache changed under the reads.
+        packer.pack(computation.samples)
+        if floor == (memory and memory.floor):  # Else memory was given back under the reads.
             break
     times = time.monotonic() - began, time.process_time() - cpu
     uses = counts.hits, counts.misses, counts.tile_hits
-    return Done(packer.runs, packer.used, packer.size, *times, *uses, maker.holds(keys), maker.basis())
+    return Done(
+        packer.runs,
+        packer.used,
+        packer.size,
+        *times,
+        *uses,
+        dataset.is_cached(computation),
+        computation.basis(),
+    )
 
 
 def _recheck(task: Recheck, registry: DatasetRegistry) -> list[bool]:
-    maker = registry.dataset(task.dataset).makers[""]
+    dataset = registry.dataset(task.dataset)
     return [
-        maker.is_current(np.array(keys) & INDEX_MASK, task.pass_count, basis) for keys, basis in task.chunks
+        dataset.is_current(np.array(keys) & INDEX_MASK, task.pass_count, basis) for keys, basis in task.chunks
     ]

@@ -1,15 +1,17 @@
 import os
 
+import numpy as np
 import psutil
 import pytest
 import torch
 from PIL import Image
 
 from loader_client import RemoteDataset
+from loader_server.cache import entries
 from loader_server.cache.memory import MemoryCache
 from loader_server.pipeline.packing import Packer
 from loader_server.runtime import machine
-from loader_server.workers import worker as loader
+from loader_server.workers import worker
 from loader_server.workers.messages import INDEX_BITS, Task
 from tests.kit import AUGMENT, NORMALIZE, InProcess, folder_dataset, make_folder, picture, stream_digest
 
@@ -45,7 +47,7 @@ def test_small_images_are_made_a_chunk_at_a_time_with_the_same_bytes(tmp_path, m
     dataset = folder_dataset(make_folder(tmp_path, 40, size=(32, 32)), CIFAR)
     plain, cached = InProcess(dataset), InProcess(dataset, 10**7)
     cached.samples()
-    monkeypatch.setattr(cached.dataset.makers[""], "_one", None)
+    monkeypatch.setattr(cached.dataset, "_one", None)
     assert same(cached.samples([5, 3, 3, 39, 0], epoch=1), plain.samples([5, 3, 3, 39, 0], epoch=1))
 
 
@@ -71,7 +73,7 @@ def test_a_full_cache_keeps_what_it_has(photos):
     assert 10 < hits[1] == hits[2] < 100
 
 
-def test_datasets_seeds_and_loaders_share_one_decode(serve, photos):
+def test_datasets_seeds_and_workers_share_one_decode(serve, photos):
     datasets = {"a": folder_dataset(photos), "b": folder_dataset(photos, [{"RandomCrop": 16}, NORMALIZE])}
     server = serve({"workers": 2, "datasets": datasets})
     with RemoteDataset(server.address, "a", batch_size=10) as first:
@@ -81,6 +83,44 @@ def test_datasets_seeds_and_loaders_share_one_decode(serve, photos):
         with RemoteDataset(server.address, name, batch_size=10, seed=seed) as later:
             assert len(list(later)) == 10
     assert server.status()["cache"]["misses"] == decoded < 200
+
+
+def test_sources_that_list_the_same_files_share_their_pixels(photos, tmp_path):
+    paths = sorted(photos.rglob("*.jpg"), reverse=True)
+    (tmp_path / "fold.csv").write_text("\n".join(["path", *map(str, paths[:30])]))
+    fold = {"source": {"type": "manifest", "path": str(tmp_path / "fold.csv")}, "transforms": AUGMENT}
+    cached = InProcess(folder_dataset(photos), 10**8, more={"fold": fold})
+    cached.samples()
+    cached.dataset = cached.registry.dataset("fold")
+    ours, theirs = cached.samples(range(30)), InProcess(fold).samples()
+    assert all(map(torch.equal, ours, theirs))
+    assert (cached.registry.counts.misses, cached.registry.counts.hits) == (100, 30)
+
+
+@pytest.mark.parametrize("other", [{"exif": "ignore"}, {"transforms": [{"Resize": 20}]}])
+def test_other_options_have_entries_of_their_own(tmp_path, other):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    picture(30, 50).save(tmp_path / "turned.jpg", exif=exif)
+    plain = folder_dataset(tmp_path, [])
+    cached = InProcess(plain, 10**7, more={"other": plain | other})
+    cached.samples()
+    cached.dataset = cached.registry.dataset("other")
+    assert torch.equal(cached.samples()[0], InProcess(plain | other).samples()[0])
+
+
+def test_every_entry_is_found_alone_and_in_bulk_past_the_first_table(monkeypatch):
+    monkeypatch.setattr(entries, "_FIRST_BUCKETS", 4)
+    index = entries.Entries(MemoryCache(10**7))
+    keys = np.random.default_rng(0).integers(0, 2**64, (900, 2), np.uint64)
+    for number, key in enumerate(keys[:600].tolist()):
+        index.put(tuple(key), entries.Facts(number, 1), number.to_bytes(2))
+    facts, offsets = index.get_many(keys)
+    assert facts[:600, 0].tolist() == list(range(600)) and not offsets[600:].any()
+    assert [int.from_bytes(row) for row in index.read_many(offsets[:600], 2)] == list(range(600))
+    assert [(index.get(tuple(key)) or (0, 0))[1] for key in keys.tolist()] == offsets.tolist()
+    index.memory.set_limit(0)
+    assert not index.get_many(keys)[1].any() and not index.get(tuple(keys[0].tolist()))
 
 
 def test_a_new_trainer_sees_a_file_that_has_changed(serve, tmp_path):
@@ -99,7 +139,7 @@ def test_a_new_trainer_sees_a_file_that_has_changed(serve, tmp_path):
 
 def test_auto_gives_memory_back_when_the_machine_runs_short_and_fills_again_later(monkeypatch):
     free = 800 << 20
-    monkeypatch.setattr(machine, "memory", lambda: machine.MemoryCache(1000 << 20, free))
+    monkeypatch.setattr(machine, "memory", lambda: machine.MemoryInfo(1000 << 20, free))
     memory, block = MemoryCache("auto"), bytes(1 << 20)
     assert memory.limit == 500 << 20
     offsets = [memory.append(block) for _ in range(40)]
@@ -120,7 +160,7 @@ def test_memory_given_back_in_the_middle_of_a_chunk_spoils_no_sample(photos, mon
     task = Task("train", "", 0, 0, [n << INDEX_BITS | n for n in range(20)], 0, slice(0, 0), frozenset(), "")
 
     def perform():
-        return loader._perform(task, cached.registry, memoryview(bytearray())).runs
+        return worker._perform(task, cached.registry, memoryview(bytearray())).runs
 
     expected, pack = perform(), Packer.pack
 

@@ -10,6 +10,7 @@ import torch
 
 from loader_client import RemoteDataset
 from loader_server.config.identity import identity
+from loader_server.sources.base import SampleKey
 from tests.kit import InProcess, one_dataset
 
 
@@ -76,7 +77,10 @@ def test_folds_with_long_arrays_have_sources_and_fingerprints_of_their_own():
     sources = [{"type": "python", "factory": listed, "kwargs": {"ids": ids}} for ids in folds]
     registry = InProcess({"source": sources[0]}, more={"other": {"source": sources[1]}}).registry
     first, second = registry.source("train"), registry.source("other")
-    assert [first.get(1000, 0, 0), second.get(1000, 0, 0)] == [2000, 1000]
+    assert [each.read(SampleKey(1000, 0, 0), None).fields["value"].value for each in (first, second)] == [
+        2000,
+        1000,
+    ]
     assert first.fingerprint != second.fingerprint
 
 

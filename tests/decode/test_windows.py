@@ -13,7 +13,7 @@ from loader_server.cache import tiles
 from loader_server.decode.formats import open_reader
 from loader_server.decode.self_check import check_window_decoder
 from loader_server.errors import BadSample
-from loader_server.pipeline.reading import tile_record
+from loader_server.pipeline.decoder import tile_record
 from loader_server.sample.image import LazyImage
 from loader_server.sample.reader import SHRINKS, Decoded, cut, shrunk
 from loader_server.sample.resample import REACH

@@ -1,4 +1,4 @@
-"""Masks and boxes follow the image through built-in steps, torchvision's and the user's own."""
+"""Masks and boxes follow the image through built-in transforms, torchvision's and the user's own."""
 
 import textwrap
 
@@ -45,25 +45,25 @@ SEEDS = st.integers(0, 1000)
 def test_a_mask_moves_with_its_image_and_is_padded_with_ignore(entries, seed, ignore):
     values = CLASSES if ignore == 255 else CLASSES.astype(np.int32)
     sample = annotated(entries, np.dstack([CLASSES] * 3), Mask(values, ignore), seed)
-    image = sample.pixels()[..., 0].astype(int)
-    assert np.array_equal(sample.annotations.values, np.where(image == 0, ignore, image))
+    image = sample.image.pixels()[..., 0].astype(int)
+    assert np.array_equal(sample.fields["target"].values, np.where(image == 0, ignore, image))
 
 
 @settings(max_examples=150)
 @given(RECIPES, SEEDS)
 def test_boxes_hold_their_objects(entries, seed):
     sample = annotated(entries, OBJECTS, BOXES, seed)
-    boxes, (height, width) = sample.annotations, sample.size
+    boxes, (height, width) = sample.fields["target"], sample.size
     assert (boxes.corners >= 0).all() and (boxes.corners <= (width, height) * 2).all()
     assert (boxes.corners[:, 2:] > boxes.corners[:, :2]).all()
     assert boxes.masks.values.shape == (len(boxes.labels), height, width)
     assert np.array_equal(boxes.crowds, boxes.labels == 2)
     for label, box, mask in zip(boxes.labels, boxes.corners, boxes.masks.values, strict=True):
-        assert np.array_equal(mask * 255, sample.pixels()[..., label - 1])
+        assert np.array_equal(mask * 255, sample.image.pixels()[..., label - 1])
         points = np.argwhere(mask)[:, ::-1] + 0.5
         assert (points >= box[:2] - 2.5).all() and (points <= box[2:] + 2.5).all()
     for gone in {1, 2, 3} - set(boxes.labels):
-        assert (sample.pixels()[..., gone - 1] > 0).mean() < 0.05
+        assert (sample.image.pixels()[..., gone - 1] > 0).mean() < 0.05
 
 
 @pytest.mark.parametrize(
@@ -81,26 +81,28 @@ def test_boxes_hold_their_objects(entries, seed):
 def test_boxes_land_where_torchvision_puts_them(name, arguments):
     boxes = tv_tensors.BoundingBoxes(CORNERS, format="XYXY", canvas_size=(40, 56))
     _, theirs = twin(name, **arguments)(Image.fromarray(OBJECTS), boxes)
-    assert np.allclose(annotated([{name: arguments}], OBJECTS, BOXES).annotations.corners, theirs, atol=1e-3)
+    assert np.allclose(
+        annotated([{name: arguments}], OBJECTS, BOXES).fields["target"].corners, theirs, atol=1e-3
+    )
 
 
 @pytest.mark.parametrize("mode", ["edge", "reflect", "symmetric"])
 def test_padding_with_pixels(mode):
     pad = {"Pad": {"padding": 5, "padding_mode": mode}}
     sample = annotated([pad], CLASSES, Mask(CLASSES, 255))
-    assert np.array_equal(sample.annotations.values, sample.pixels()[..., 0])
+    assert np.array_equal(sample.fields["target"].values, sample.image.pixels()[..., 0])
     with pytest.raises(ServerError, match="Pad with a constant"):
         annotated([pad], OBJECTS, BOXES)
 
 
-def test_smooth_steps_blend_no_classes_and_colour_leaves_them():
+def test_smooth_transforms_blend_no_classes_and_colour_leaves_them():
     mask = Mask(np.where(CLASSES > 99, 20, 3).astype(np.uint8), 255)
     smooth = [
         {"Resize": 77},
         {"RandomRotation": {"degrees": 30, "interpolation": "bicubic"}},
         {"RandAugment": 20},
     ]
-    assert set(annotated(smooth, OBJECTS, mask).annotations.values.flat) == {3, 20, 255}
+    assert set(annotated(smooth, OBJECTS, mask).fields["target"].values.flat) == {3, 20, 255}
     colour = [
         {"ColorJitter": 0.5},
         {"GaussianBlur": 5},
@@ -108,7 +110,7 @@ def test_smooth_steps_blend_no_classes_and_colour_leaves_them():
         {"RandomInvert": 1},
         "GaussianNoise",
     ]
-    assert np.array_equal(annotated(colour, OBJECTS, mask).annotations.values, mask.values)
+    assert np.array_equal(annotated(colour, OBJECTS, mask).fields["target"].values, mask.values)
 
 
 @pytest.mark.parametrize("ignore", [255, -1])
@@ -117,32 +119,39 @@ def test_smooth_steps_blend_no_classes_and_colour_leaves_them():
 )
 def test_torchvision_pads_masks_with_ignore(entry, ignore):
     sample = annotated([entry], CLASSES, Mask(CLASSES.astype(np.uint8 if ignore > 0 else np.int32), ignore))
-    image = sample.pixels()[..., 0].astype(int)
-    assert (image == 0).any() and (sample.annotations.values == np.where(image, image, ignore)).mean() > 0.97
+    image = sample.image.pixels()[..., 0].astype(int)
+    assert (image == 0).any() and (
+        sample.fields["target"].values == np.where(image, image, ignore)
+    ).mean() > 0.97
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_torchvisions_detection_recipe(seed):
     entries = ["RandomZoomOut", "RandomIoUCrop", "RandomHorizontalFlip", {"SanitizeBoundingBoxes": 7}]
     sample = annotated(entries, OBJECTS, BOXES, seed)
-    boxes = sample.annotations
+    boxes = sample.fields["target"]
     assert 3 not in boxes.labels and np.array_equal(boxes.crowds, boxes.labels == 2)
     for label, box, mask in zip(boxes.labels, boxes.corners, boxes.masks.values, strict=True):
-        points = np.argwhere(sample.pixels()[..., label - 1])[:, ::-1]
+        points = np.argwhere(sample.image.pixels()[..., label - 1])[:, ::-1]
         assert [*points.min(0), *points.max(0) + 1] == box.tolist() and mask.sum() == len(points)
 
 
 def test_no_boxes_pass_torchvision_too():
-    none = annotated([{"Pad": [0, 0, -55, 0]}, {"Pad": 20}], OBJECTS, BOXES).annotations
+    none = annotated([{"Pad": [0, 0, -55, 0]}, {"Pad": 20}], OBJECTS, BOXES).fields["target"]
     entries = ["RandomIoUCrop", {"ScaleJitter": [30, 30]}, "SanitizeBoundingBoxes", {"RandomRotation": 9}]
     sample = annotated(entries, np.zeros((80, 41, 3), np.uint8), none)
-    target = sample.annotations.target()
+    target = sample.fields["target"].target()
     assert target["boxes"].shape == (0, 4) and target["masks"].shape == (0, *sample.size)
 
 
 def test_another_box_format_reaches_the_trainer():
     entries = [{"ConvertBoundingBoxFormat": "cxcywh"}, {"RandomHorizontalFlip": 1}, "ClampBoundingBoxes"]
-    assert annotated(entries, OBJECTS, BOXES).annotations.target()["boxes"][0].tolist() == [45, 16.5, 18, 27]
+    assert annotated(entries, OBJECTS, BOXES).fields["target"].target()["boxes"][0].tolist() == [
+        45,
+        16.5,
+        18,
+        27,
+    ]
 
 
 @pytest.fixture
@@ -163,21 +172,23 @@ def base(tmp_path):
         def grey():
             return lambda image: image.convert("L")
     """
-    (tmp_path / "pair_steps.py").write_text(textwrap.dedent(module))
+    (tmp_path / "pair_transforms.py").write_text(textwrap.dedent(module))
     return tmp_path
 
 
 def own(name, annotations, base, **options):
-    return annotated([{"factory": f"pair_steps:{name}", **options}], OBJECTS, annotations, base=base)
+    return annotated([{"factory": f"pair_transforms:{name}", **options}], OBJECTS, annotations, base=base)
 
 
-def test_own_steps_take_the_target_or_let_it_pass(base):
+def test_own_transforms_take_the_target_or_let_it_pass(base):
     assert np.array_equal(
-        own("both", Mask(CLASSES), base, input="numpy").annotations.values, CLASSES[::-1] + 1
+        own("both", Mask(CLASSES), base, input="numpy").fields["target"].values, CLASSES[::-1] + 1
     )
     for form in "numpy", "tensor":
-        assert own("first_object", BOXES, base, input=form).annotations.corners.tolist() == [[2, 3, 20, 30]]
-    assert own("grey", BOXES, base, image_only=True).annotations is BOXES
+        assert own("first_object", BOXES, base, input=form).fields["target"].corners.tolist() == [
+            [2, 3, 20, 30]
+        ]
+    assert own("grey", BOXES, base, image_only=True).fields["target"] is BOXES
 
 
 @pytest.mark.parametrize(
@@ -189,7 +200,7 @@ def test_own_steps_take_the_target_or_let_it_pass(base):
         ("careless", BOXES, {}, "as many boxes as labels"),
     ],
 )
-def test_own_steps_that_lose_the_target_are_refused(name, annotations, options, message, base):
+def test_own_transforms_that_lose_the_target_are_refused(name, annotations, options, message, base):
     with pytest.raises(ServerError, match=message):
         own(name, annotations, base, **options)
 
@@ -197,6 +208,8 @@ def test_own_steps_that_lose_the_target_are_refused(name, annotations, options, 
 def test_albumentations_moves_the_mask(monkeypatch):
     monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")
     pytest.importorskip("albumentations")
-    step = {"factory": "albumentations:RandomCrop", "kwargs": {"height": 9, "width": 7}}
-    sample = annotated([step], CLASSES, Mask(CLASSES))
-    assert sample.size == (9, 7) and np.array_equal(sample.annotations.values, sample.pixels()[..., 0])
+    transform = {"factory": "albumentations:RandomCrop", "kwargs": {"height": 9, "width": 7}}
+    sample = annotated([transform], CLASSES, Mask(CLASSES))
+    assert sample.size == (9, 7) and np.array_equal(
+        sample.fields["target"].values, sample.image.pixels()[..., 0]
+    )

@@ -117,10 +117,10 @@ def open_all(**sections):
 
 def labels(source):
     if isinstance(source, coco.CocoSource):
-        return source.annotations(0, 4, 4).target()["labels"].tolist()
+        return source._index.boxes(0, 4, 4).target()["labels"].tolist()
     if isinstance(source, segmentation.SegmentationSource):
         return list(range(len(source.classes)))
-    if hasattr(source, "labels"):
+    if source.labels is not None:
         return source.labels.tolist()
     return list(range(source.size))
 

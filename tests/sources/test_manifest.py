@@ -58,7 +58,7 @@ def labelled(*labels, delimiter=","):
 )
 def test_as_people_save_it(manifest, text):
     source = manifest(text)
-    assert [source.read(index).decode() for index in range(source.size)] == ["img/a.jpg", "img/b é.jpg"]
+    assert [source.read_bytes(index).decode() for index in range(source.size)] == ["img/a.jpg", "img/b é.jpg"]
     assert (source.classes, source.labels.tolist()) == (["cat", "dog"], [1, 0])
     assert source.fingerprint == manifest(CLEAN).fingerprint
 

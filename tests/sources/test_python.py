@@ -191,7 +191,7 @@ def test_classes_and_targets_through_wrappers(module, photos):
     """
     source = InProcess({"source": module(text, root=str(photos))}).source
     assert source.classes == ["class0", "class1", "class2"]
-    assert [source.fields()["targets"](index) for index in range(3)] == [2, 0, 1]
+    assert [source.lists()["targets"](index) for index in range(3)] == [2, 0, 1]
 
 
 def test_the_fingerprint_follows_arguments_but_not_places(module):

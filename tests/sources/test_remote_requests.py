@@ -56,7 +56,7 @@ def epoch(source, pass_count, held, indices=None):
     source.read_ahead([index for index in indices if index not in held])
     for index in indices:
         if index not in held:
-            held[index] = source.file_version(index), source.read(index)
+            held[index] = source.file_version(index), source.read_bytes(index)
     return [held[index][1] for index in indices]
 
 
@@ -110,12 +110,12 @@ def test_bytes_read_ahead_never_go_under_a_newer_version(store, folder, scheme):
     source._remote._fetcher.peek(0)
     store.files["set/a/00.png"] = b"new"
     run_in_subprocess(lambda: source.refresh([0], 1))
-    assert source.read(0) == b"new"
+    assert source.read_bytes(0) == b"new"
 
 
 def test_saved_versions_are_the_same_from_a_listing_and_a_read(store, folder):
     listed, read = folder("s3", cache="cache"), folder("s3", cache="cache")
-    read.read(0)
+    read.read_bytes(0)
     etag = store.version(b"old 0")["ETag"]
     saved = xxhash.xxh3_64_intdigest(f"5:{digest(etag)}".encode()).to_bytes(8, sys.byteorder)
     assert listed.file_version(0) == read.file_version(0) == saved
@@ -163,7 +163,7 @@ def test_a_changed_shard_is_an_error(store, opened, tar_bytes, scheme, mode):
         store.files["0.tar"] = changed
         if mode == "w":
             with pytest.raises(ServerError, match="shard that has changed"):
-                source.read(0)
+                source.read_bytes(0)
     with pytest.raises(ServerError, match="shard that has changed"):
         epoch(source, 2, held)
 
@@ -189,7 +189,7 @@ def test_the_start_outlasts_a_busy_server_and_names_a_refusal(store, opened, tmp
     store.files.update({"all.csv": b"path\na.png\n", "a.png": b"a"})
     remote = {"type": "manifest", "path": f"{store.url}/data/all.csv?Signature=hush"}
     store.failures += [(503, ""), (429, "")]
-    assert opened(data=remote).read(0) == b"a"
+    assert opened(data=remote).read_bytes(0) == b"a"
     store.failures += [(401, "")] * 100
     (tmp_path / "all.csv").write_text(f"path\n{store.url}/data/a.png?Signature=hush\n")
     with pytest.raises(ServerError, match="HTTP 401 Unauthorized"):

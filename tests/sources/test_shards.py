@@ -24,7 +24,7 @@ def parquet(files, **options):
 
 
 def contents(source):
-    return [source.read(index) for index in range(source.size)]
+    return [source.read_bytes(index) for index in range(source.size)]
 
 
 @pytest.fixture
@@ -130,7 +130,7 @@ def test_a_shard_that_changes_under_the_server_is_not_read(opened, shard):
     shard("a.tar", 3, 4)
     os.utime("a.tar", (1, 1))
     with pytest.raises(ServerError, match="changed since it was indexed"):
-        source.read(0)
+        source.read_bytes(0)
 
 
 @pytest.mark.parametrize("mode", ["w", "w:gz"])
@@ -157,7 +157,7 @@ def test_a_damaged_copy_is_never_served(opened, shard):
     (copy,) = Path("cache").rglob("*.images")
     copy.write_bytes(copy.read_bytes().replace(b"i1", b"i7"))
     with pytest.raises(ServerError, match="damaged or gone"):
-        source.read(0)
+        source.read_bytes(0)
     assert contents(opened("cache", data=tar("a.tgz"))) == [b"i1"]
 
 

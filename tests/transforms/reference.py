@@ -1,4 +1,4 @@
-"""Running steps on one picture, and comparing them with torchvision."""
+"""Running transforms on one picture, and comparing them with torchvision."""
 
 from pathlib import Path
 
@@ -18,38 +18,39 @@ from loader_server.transforms.nesting import count_draws, run
 from loader_server.transforms.table import parse_transforms
 
 
-def steps_of(*entries, base=Path()):
+def transforms_of(*entries, base=Path()):
     return tuple(parse_transforms(list(entries), "transforms", base))
 
 
-def step_of(name, **arguments):
-    return steps_of({name: arguments})[0]
+def transform_of(name, **arguments):
+    return transforms_of({name: arguments})[0]
 
 
-def scene_of(image, annotations=None):
-    return Sample(LazyImage.of(Decoded(np.atleast_3d(np.asarray(image)))), annotations)
+def sample_of(image, annotations=None):
+    fields = {"image": LazyImage.of(Decoded(np.atleast_3d(np.asarray(image))))}
+    return Sample(fields | ({"target": annotations} if annotations else {}))
 
 
 def draws_for(count, seed=0):
     return np.random.default_rng(seed).random(count).tolist()
 
 
-def applied(step, image, draws=None):
-    sample = scene_of(image)
-    step(sample, draws_for(step.draws) if draws is None else draws)
-    return sample.pixels()
+def applied(transform, image, draws=None):
+    sample = sample_of(image)
+    transform(sample, draws_for(transform.draws) if draws is None else draws)
+    return sample.image.pixels()
 
 
 def annotated(entries, image, annotations, seed=0, base=Path()):
-    sample, steps = scene_of(image, annotations), steps_of(*entries, base=base)
-    run(steps, sample, draws_for(count_draws(steps), seed))
+    sample, transforms = sample_of(image, annotations), transforms_of(*entries, base=base)
+    run(transforms, sample, draws_for(count_draws(transforms), seed))
     return sample
 
 
 def delivered(entries, image, seed=0, base=Path()):
     """What a trainer would get."""
-    chain, packer = Chain(steps_of(*entries, base=base)), Packer(memoryview(bytearray()))
-    packer.pack([flatten(chain(scene_of(image), draws_for(chain.draws, seed)))])
+    chain, packer = Chain(transforms_of(*entries, base=base)), Packer(memoryview(bytearray()))
+    packer.pack([flatten(chain(sample_of(image), draws_for(chain.draws, seed))["image"])])
     [made] = packer.runs
     return samples_of([Run(1, made.layout, list(map(memoryview, made.arrays)), made.values)], None)()[0]
 

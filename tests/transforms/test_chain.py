@@ -10,7 +10,7 @@ from loader_server.errors import ServerError
 from loader_server.sample.outputs import Planes
 from loader_server.transforms.chain import Chain, split_prefix
 from tests.kit import AUGMENT, MEAN, NORMALIZE, STD, InProcess, as_tensor, folder_dataset, picture
-from tests.transforms.reference import delivered, draws_for, scene_of, steps_of, twins
+from tests.transforms.reference import delivered, draws_for, sample_of, transforms_of, twins
 
 pytestmark = pytest.mark.filterwarnings("ignore:The transform `ToTensor")
 
@@ -28,8 +28,8 @@ EXACT, LEVEL = 1e-5, 1.01 / 255 / min(STD)
 
 
 def travels_as_uint8(entries):
-    chain = Chain(steps_of(*entries))
-    return isinstance(chain(scene_of(IMAGE), draws_for(chain.draws)), Planes)
+    chain = Chain(transforms_of(*entries))
+    return isinstance(chain(sample_of(IMAGE), draws_for(chain.draws))["image"], Planes)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def travels_as_uint8(entries):
         (["ToTensor", "ToPILImage", FLIP, "ToTensor"], LEVEL, True),
     ],
 )
-def test_steps_that_make_floats_stand_anywhere(entries, tolerance, narrow):
+def test_transforms_that_make_floats_stand_anywhere(entries, tolerance, narrow):
     theirs = twins(entries)(IMAGE).as_subclass(torch.Tensor)
     torch.testing.assert_close(delivered(entries, IMAGE), theirs, rtol=0, atol=tolerance)
     assert travels_as_uint8(entries) == narrow
@@ -155,12 +155,15 @@ STACKABLE = st.sampled_from(
 @settings(max_examples=80)
 @given(st.lists(STACKABLE, max_size=4), st.sampled_from([1, 3]), st.integers(1, 8), st.integers(1, 8))
 def test_a_stack_gives_the_same_bytes_as_one_by_one(entries, channels, height, width):
-    chain, random = Chain(steps_of(*entries)), np.random.default_rng(0)
+    chain, random = Chain(transforms_of(*entries)), np.random.default_rng(0)
     images, draws = (
         random.integers(0, 256, (5, height, width, channels), np.uint8),
         random.random((5, chain.draws)),
     )
-    singly = [chain(scene_of(image), row.tolist()).pixels for image, row in zip(images, draws, strict=True)]
+    singly = [
+        chain(sample_of(image), row.tolist())["image"].pixels
+        for image, row in zip(images, draws, strict=True)
+    ]
     assert chain.stackable and np.array_equal(chain.on_stack(images.copy(), draws), singly)
 
 
@@ -175,7 +178,7 @@ def test_the_cache_changes_no_byte(photos):
 
 
 @pytest.mark.parametrize(
-    ("entries", "lead"),
+    ("entries", "prefix"),
     [
         (["ToImage", BYTES, RESIZE, {"CenterCrop": 8}, SCALED, FLIP], ["ToDtype", "Resize", "CenterCrop"]),
         (["ToImage", BYTES, *AUGMENT], []),
@@ -184,8 +187,8 @@ def test_the_cache_changes_no_byte(photos):
     ],
 )
 def test_what_is_cached(entries, prefix):
-    assert [type(step).__name__ for step in split_prefix(steps_of(*entries))[0]] == prefix
+    assert [type(transform).__name__ for transform in split_prefix(transforms_of(*entries))[0]] == prefix
 
 
-def test_no_steps_give_the_image():
+def test_no_transforms_give_the_image():
     assert torch.equal(delivered([], IMAGE), as_tensor(IMAGE))

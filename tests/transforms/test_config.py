@@ -1,4 +1,4 @@
-"""How steps are written, and what is said about those written wrongly."""
+"""How transforms are written, and what is said about those written wrongly."""
 
 import inspect
 import sys
@@ -11,7 +11,7 @@ from loader_server.errors import ServerError
 from loader_server.transforms.nesting import describe
 from loader_server.transforms.table import TRANSFORMS
 from tests.kit import run_python
-from tests.transforms.reference import steps_of
+from tests.transforms.reference import transforms_of
 
 REQUIRED = {
     "size": 8,
@@ -32,7 +32,7 @@ def test_arguments_and_defaults_are_torchvisions(name):
     assert set(TRANSFORMS[name].model_fields) == set(parameters)
     needed = {key: REQUIRED[key] for key, p in parameters.items() if p.default is p.empty}
     defaults = {key: p.default for key, p in parameters.items() if p.default is not p.empty}
-    assert describe(steps_of({name: needed})) == describe(steps_of({name: needed | defaults}))
+    assert describe(transforms_of({name: needed})) == describe(transforms_of({name: needed | defaults}))
     if parameters:
         first = next(iter(parameters))
         assert (TRANSFORMS[name].first_argument or next(iter(TRANSFORMS[name].model_fields))) == first
@@ -50,15 +50,15 @@ def test_arguments_and_defaults_are_torchvisions(name):
         ({"RandomApply": ["ToTensor"]}, {"RandomApply": {"p": 0.5, "transforms": [{"ToTensor": None}]}}),
     ],
 )
-def test_spellings_of_one_step_are_one_recipe(one, other):
-    assert digest(describe(steps_of(one))) == digest(describe(steps_of(other)))
+def test_spellings_of_one_transform_are_one_recipe(one, other):
+    assert digest(describe(transforms_of(one))) == digest(describe(transforms_of(other)))
 
 
-def test_nested_steps_count_in_the_recipe():
+def test_nested_transforms_count_in_the_recipe():
     recipes = [
         {"RandomApply": [inner]} for inner in ("RandomInvert", "RandomEqualize", {"Pad": 1}, {"Pad": 2})
     ]
-    assert len({digest(describe(steps_of(entry))) for entry in recipes}) == 4
+    assert len({digest(describe(transforms_of(entry))) for entry in recipes}) == 4
 
 
 @pytest.mark.parametrize(
@@ -100,16 +100,16 @@ def test_nested_steps_count_in_the_recipe():
 )
 def test_mistakes_get_one_message(entry, message):
     with pytest.raises(ServerError, match=message):
-        steps_of(entry)
+        transforms_of(entry)
 
 
 def test_without_torchvision_the_message_says_how_to_get_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "torchvision.transforms", None)
     with pytest.raises(ServerError, match=r"Did you mean 'Resize'.*loader-server\[torchvision\]"):
-        steps_of("Resise")
+        transforms_of("Resise")
 
 
-def test_built_in_steps_need_no_torch_and_their_recipe_is_stable(tmp_path):
+def test_built_in_transforms_need_no_torch_and_their_recipe_is_stable(tmp_path):
     entries = [
         {"Views": {"transforms": [{"RandomResizedCrop": 8}, {"RandomApply": [{"ColorJitter": 0.4}]}]}},
         *("RandAugment", "ToTensor", {"Normalize": {"mean": 0.5, "std": 0.5}}),
@@ -119,12 +119,20 @@ def test_built_in_steps_need_no_torch_and_their_recipe_is_stable(tmp_path):
         import sys, pathlib, numpy as np
         from loader_protocol.hashing import digest
         from loader_server.sample.reader import Decoded
-        from loader_server.pipeline.registry import Chain, describe, parse_steps
-        from loader_server.sample.sample import Picture, Scene
+        from loader_server.sample.image import LazyImage
+        from loader_server.sample.sample import Sample
+        from loader_server.transforms.chain import Chain
+        from loader_server.transforms.nesting import describe
+        from loader_server.transforms.table import parse_transforms
 
-        steps = parse_steps({entries}, "", pathlib.Path.cwd())
-        chain = Chain(steps)
-        views = chain(Scene(Picture.of(Decoded(np.zeros((20, 20, 3), np.uint8)))), [0.3] * chain.draws)
-        print(len(views), "torch" in sys.modules, digest(describe(steps)))
+        transforms = parse_transforms({entries}, "", pathlib.Path.cwd())
+        chain = Chain(transforms)
+        image = LazyImage.of(Decoded(np.zeros((20, 20, 3), np.uint8)))
+        views = chain(Sample({{"image": image}}), [0.3] * chain.draws)["image"]
+        print(len(views), "torch" in sys.modules, digest(describe(transforms)))
     """
-    assert run_python(script, folder=tmp_path).split() == ["2", "False", digest(describe(steps_of(*entries)))]
+    assert run_python(script, folder=tmp_path).split() == [
+        "2",
+        "False",
+        digest(describe(transforms_of(*entries))),
+    ]

@@ -15,7 +15,7 @@ from loader_server.transforms.nesting import describe
 from loader_server.transforms.table import TRANSFORMS
 from loader_server.transforms.torchvision import torchvision_transforms
 from tests.kit import NORMALIZE, InProcess, as_tensor, folder_dataset, one_dataset, picture
-from tests.transforms.reference import delivered, draws_for, steps_of, twins
+from tests.transforms.reference import delivered, draws_for, transforms_of, twins
 
 pytestmark = pytest.mark.filterwarnings("ignore:The transform `ToTensor")
 
@@ -51,7 +51,7 @@ MODULE = """
 
 
 def write_module(folder):
-    (folder / "own_steps.py").write_text(textwrap.dedent(MODULE))
+    (folder / "own_transforms.py").write_text(textwrap.dedent(MODULE))
     return folder
 
 
@@ -61,10 +61,10 @@ def base(tmp_path_factory):
 
 
 def own(name, **options):
-    return {"factory": f"own_steps:{name}", **options}
+    return {"factory": f"own_transforms:{name}", **options}
 
 
-def seeded_like_the_first_step():
+def seeded_like_the_first_transform():
     seed_globals(int(draws_for(1)[0] * 2**53))
 
 
@@ -95,14 +95,14 @@ def test_torchvision_names_run_as_they_are(name):
     assert name in torchvision_transforms() and name not in TRANSFORMS
     entries = [{name: AS_THEY_ARE[name]}, FLIP]
     ours = delivered(entries, IMAGE)
-    seeded_like_the_first_step()
+    seeded_like_the_first_transform()
     assert torch.equal(ours, as_tensor(twins(entries)(IMAGE)))
 
 
 def test_enums_are_written_by_name():
     for spelling in "cifar10", "AutoAugmentPolicy.CIFAR10":
-        [step] = steps_of({"AutoAugment": {"policy": spelling, "interpolation": "BILINEAR"}})
-        assert step._transform.policy is v2.AutoAugmentPolicy.CIFAR10
+        [transform] = transforms_of({"AutoAugment": {"policy": spelling, "interpolation": "BILINEAR"}})
+        assert transform._transform.policy is v2.AutoAugmentPolicy.CIFAR10
 
 
 @pytest.mark.parametrize(
@@ -115,11 +115,11 @@ def test_enums_are_written_by_name():
 )
 def test_floats_go_to_and_come_from_torchvision(entries):
     ours = delivered(entries, IMAGE)
-    seeded_like_the_first_step()
+    seeded_like_the_first_transform()
     torch.testing.assert_close(ours, twins(entries)(IMAGE), rtol=0, atol=1e-5)
 
 
-def test_steps_that_take_only_tensors_get_them():
+def test_transforms_that_take_only_tensors_get_them():
     noise = delivered([{"GaussianNoise": {"sigma": 0.02}}], IMAGE).float() - as_tensor(IMAGE)
     assert noise.std() == pytest.approx(0.02 * 255, rel=0.1)
     whiten = {"transformation_matrix": (2 * np.eye(12)).tolist(), "mean_vector": [0] * 12}
@@ -130,14 +130,14 @@ def test_steps_that_take_only_tensors_get_them():
 @pytest.mark.parametrize(
     ("form", "kind"), [(None, "Image"), ("pil", "Image"), ("tensor", "Tensor"), ("numpy", "ndarray")]
 )
-def test_own_steps_get_a_copy_in_the_form_they_ask_for(form, kind, base):
-    step = own("negative", kwargs={"kind": kind}, input=form)
-    changed, same = delivered([{"Views": {"each": [[step, FLIP], ["ToImage"]]}}], IMAGE, base=base)
+def test_own_transforms_get_a_copy_in_the_form_they_ask_for(form, kind, base):
+    transform = own("negative", kwargs={"kind": kind}, input=form)
+    changed, same = delivered([{"Views": {"each": [[transform, FLIP], ["ToImage"]]}}], IMAGE, base=base)
     assert torch.equal(changed, 255 - as_tensor(IMAGE).flip(2)) and torch.equal(same, as_tensor(IMAGE))
 
 
 def test_lambda_names_a_function(base):
-    turned = delivered([{"Lambda": "own_steps:upside_down"}], IMAGE, base=base)
+    turned = delivered([{"Lambda": "own_transforms:upside_down"}], IMAGE, base=base)
     assert torch.equal(turned, as_tensor(IMAGE).flip(1, 2))
 
 
@@ -146,7 +146,7 @@ def test_every_generator_is_seeded_for_each_sample(base):
     assert torch.equal(first, again) and (first != other).all()
 
 
-def test_steps_follow_floats_from_an_own_step(base):
+def test_transforms_follow_floats_from_an_own_transform(base):
     rest = [FLIP, {"Resize": {"size": 20}}, NORMALIZE]
     ours = delivered([own("floats", input="numpy"), *rest], IMAGE, base=base)
     torch.testing.assert_close(ours, twins(["ToTensor", *rest])(IMAGE), rtol=0, atol=1e-4)
@@ -161,7 +161,7 @@ def test_steps_follow_floats_from_an_own_step(base):
         ([own("noise"), FLIP], "is a Tensor at RandomHorizontalFlip"),
         ([own("noise"), NORMALIZE], "is a Tensor at Normalize"),
         (["ToTensor", own("noise", input="pil")], "input: tensor"),
-        ([own("upside_down")], "building own_steps:upside_down failed"),
+        ([own("upside_down")], "building own_transforms:upside_down failed"),
     ],
 )
 def test_misuse_is_explained(entries, message, base):
@@ -169,9 +169,9 @@ def test_misuse_is_explained(entries, message, base):
         delivered(entries, IMAGE, base=base)
 
 
-def test_the_recipe_holds_no_path_and_the_step_counts_as_user_code(base, tmp_path):
+def test_the_recipe_holds_no_path_and_the_transform_counts_as_user_code(base, tmp_path):
     entry = {"RandomApply": [own("floats")]}
-    here, there = steps_of(entry, base=base), steps_of(entry, base=write_module(tmp_path))
+    here, there = transforms_of(entry, base=base), transforms_of(entry, base=write_module(tmp_path))
     assert digest(describe(here)) == digest(describe(there))
     assert there[0].runs_user_code
 
@@ -183,9 +183,9 @@ def test_the_recipe_holds_no_path_and_the_step_counts_as_user_code(base, tmp_pat
         (own("floats", input="numpy", deterministic=True), False),
     ],
 )
-def test_deterministic_steps_give_the_same_with_a_cache(entry, kept, photos, base, monkeypatch):
+def test_deterministic_transforms_give_the_same_with_a_cache(entry, kept, photos, base, monkeypatch):
     monkeypatch.chdir(base)
-    assert steps_of(entry, base=base)[0].draws == 0 and steps_of("RandomInvert")[0].draws == 1
+    assert transforms_of(entry, base=base)[0].draws == 0 and transforms_of("RandomInvert")[0].draws == 1
     dataset = folder_dataset(photos, [entry, {"RandomCrop": 16}, NORMALIZE])
     cached, expected = InProcess(dataset, memory=8 << 20), InProcess(dataset).samples(range(5))
     for _ in range(2):
@@ -196,8 +196,8 @@ def test_deterministic_steps_give_the_same_with_a_cache(entry, kept, photos, bas
 def test_albumentations(monkeypatch):
     monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")
     pytest.importorskip("albumentations")
-    step = {"factory": "albumentations:RandomCrop", "kwargs": {"height": 9, "width": 7}}
-    first, again, other = (delivered([step], IMAGE, seed) for seed in (1, 1, 2))
+    transform = {"factory": "albumentations:RandomCrop", "kwargs": {"height": 9, "width": 7}}
+    first, again, other = (delivered([transform], IMAGE, seed) for seed in (1, 1, 2))
     assert first.shape == (3, 9, 7) and torch.equal(first, again) and not torch.equal(first, other)
 
 

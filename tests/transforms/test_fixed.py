@@ -11,7 +11,7 @@ from loader_server.errors import ServerError
 from loader_server.sample import resample
 from loader_server.transforms.table import TRANSFORMS
 from tests.kit import REAL_DATA, ROOT, InProcess, folder_dataset, needs_real_data, picture
-from tests.transforms.reference import applied, delivered, difference, step_of, twin, twins
+from tests.transforms.reference import applied, delivered, difference, transform_of, twin, twins
 from tests.transforms.tolerances import ROWS, measure
 
 IMAGE = picture(37, 52)
@@ -37,7 +37,7 @@ def test_photos_are_within_tolerance(title):
     assert_within(ROWS[title], [Image.open(path).convert("RGB") for path in paths])
 
 
-def test_the_manual_has_every_step_and_tolerance():
+def test_the_manual_has_every_transform_and_tolerance():
     manual = (ROOT / "docs" / "transforms.md").read_text()
     assert [name for name in TRANSFORMS if f"`{name}`" not in manual] == []
     assert [title for title, row in ROWS.items() if f"| {title} | {row.levels} |" not in manual] == []
@@ -78,7 +78,9 @@ def test_validation_from_files(real, photos):
 def test_resize_picks_the_same_size(shape, arguments):
     image = picture(*shape)
     assert (
-        difference(applied(step_of("Resize", **arguments), image), twin("Resize", **arguments)(image)).max()
+        difference(
+            applied(transform_of("Resize", **arguments), image), twin("Resize", **arguments)(image)
+        ).max()
         <= 2
     )
 
@@ -87,7 +89,7 @@ def test_resize_picks_the_same_size(shape, arguments):
 @given(st.tuples(st.integers(1, 70), st.integers(1, 70)))
 def test_center_crop_rounds_and_pads_alike(size):
     assert not difference(
-        applied(step_of("CenterCrop", size=size), IMAGE), twin("CenterCrop", size=size)(IMAGE)
+        applied(transform_of("CenterCrop", size=size), IMAGE), twin("CenterCrop", size=size)(IMAGE)
     ).any()
 
 
@@ -95,25 +97,27 @@ def test_center_crop_rounds_and_pads_alike(size):
 @pytest.mark.parametrize("padding", [3, [3], [2, 5], [1, 0, 7, 4], [-2, 3, 4, -5], 60])
 def test_pad(mode, padding):
     arguments = {"padding": padding, "padding_mode": mode, "fill": (10, 20, 30)}
-    assert not difference(applied(step_of("Pad", **arguments), IMAGE), twin("Pad", **arguments)(IMAGE)).any()
+    assert not difference(
+        applied(transform_of("Pad", **arguments), IMAGE), twin("Pad", **arguments)(IMAGE)
+    ).any()
 
 
 @pytest.mark.parametrize("degrees", [0, 90, 180, -90, 360])
 @pytest.mark.parametrize("expand", [False, True])
 def test_quarter_turns_are_exact(degrees, expand):
     image, arguments = picture(36, 52), {"degrees": [degrees, degrees], "expand": expand}
-    ours = applied(step_of("RandomRotation", **arguments), image)
+    ours = applied(transform_of("RandomRotation", **arguments), image)
     assert not difference(ours, twin("RandomRotation", **arguments)(image)).any()
 
 
 @pytest.mark.parametrize("value", [0, 200, (1, 2, 3)])
 def test_erasing_fills_its_rectangle(value):
-    step = step_of("RandomErasing", p=1, value=value)
-    draws = np.random.default_rng(1).random(step.draws).tolist()
-    top, left, height, width, _ = step.rectangle(37, 52, draws)
+    transform = transform_of("RandomErasing", p=1, value=value)
+    draws = np.random.default_rng(1).random(transform.draws).tolist()
+    top, left, height, width, _ = transform.rectangle(37, 52, draws)
     expected = np.array(IMAGE)
     expected[top : top + height, left : left + width] = value
-    assert height * width and np.array_equal(applied(step, IMAGE, draws), expected)
+    assert height * width and np.array_equal(applied(transform, IMAGE, draws), expected)
 
 
 EVERYTHING = [
@@ -132,7 +136,7 @@ EVERYTHING = [
 
 @settings(max_examples=60)
 @given(st.integers(1, 4), st.integers(1, 4), st.booleans(), st.booleans(), st.integers(0, 99))
-def test_tiny_and_grey_images_pass_every_step(height, width, grey, floats, seed):
+def test_tiny_and_grey_images_pass_every_transform(height, width, grey, floats, seed):
     image = picture(height, width, seed).convert("L" if grey else "RGB")
     for entry in EVERYTHING:
         prefix = (
@@ -147,6 +151,6 @@ def test_tiny_and_grey_images_pass_every_step(height, width, grey, floats, seed)
 @pytest.mark.parametrize(
     ("entry", "message"), [({"RandomCrop": 40}, "pad_if_needed"), ({"Pad": -19}, "leaves nothing")]
 )
-def test_an_image_too_small_for_a_step_is_explained(entry, message):
+def test_an_image_too_small_for_a_transform_is_explained(entry, message):
     with pytest.raises(ServerError, match=message):
         delivered([entry], IMAGE)

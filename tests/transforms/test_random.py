@@ -13,7 +13,7 @@ from loader_server.sample.sample import Sample
 from loader_server.transforms import blur, colour
 from loader_server.transforms.policies import OPERATIONS, _Policy
 from tests.kit import picture
-from tests.transforms.reference import applied, assert_same_distribution, scene_of, step_of, twin
+from tests.transforms.reference import applied, assert_same_distribution, sample_of, transform_of, twin
 
 COUNT = 2000
 IMAGE = picture(30, 40)
@@ -24,9 +24,9 @@ def seeded():
     torch.manual_seed(0)
 
 
-def draws_of(step):
+def draws_of(transform):
     """As the server makes them."""
-    return Keys(1, 2, np.arange(COUNT), np.arange(COUNT)).draws(step.draws).tolist()
+    return Keys(1, 2, np.arange(COUNT), np.arange(COUNT)).draws(transform.draws).tolist()
 
 
 def parameters(name, image, **arguments):
@@ -35,11 +35,11 @@ def parameters(name, image, **arguments):
 
 
 def calls(monkeypatch, owner, method, name, **arguments):
-    """The arguments that a step passes to a method, which is kept from running."""
-    seen, step = [], step_of(name, **arguments)
+    """The arguments that a transform passes to a method, which is kept from running."""
+    seen, transform = [], transform_of(name, **arguments)
     monkeypatch.setattr(owner, method, lambda *given: seen.append(given))
-    for draws in draws_of(step):
-        step(scene_of(IMAGE), draws)
+    for draws in draws_of(transform):
+        transform(sample_of(IMAGE), draws)
     return seen
 
 
@@ -48,10 +48,10 @@ def calls(monkeypatch, owner, method, name, **arguments):
     [((375, 500), {}), ((40, 900), {}), ((900, 40), {"scale": [0.5, 1]}), ((64, 64), {"ratio": [0.3, 2]})],
 )
 def test_random_resized_crop(size, arguments):
-    step = step_of("RandomResizedCrop", size=8, **arguments)
+    transform = transform_of("RandomResizedCrop", size=8, **arguments)
     theirs = parameters("RandomResizedCrop", Image.new("RGB", size[::-1]), size=8, **arguments)
     assert_same_distribution(
-        [step.window(*size, draws) for draws in draws_of(step)],
+        [transform.window(*size, draws) for draws in draws_of(transform)],
         [(p["top"], p["left"], p["height"], p["width"]) for p in theirs],
     )
 
@@ -65,8 +65,8 @@ def test_random_resized_crop(size, arguments):
     ],
 )
 def test_random_crop_gives_the_same_crops_as_often(arguments):
-    step, theirs = step_of("RandomCrop", **arguments), twin("RandomCrop", **arguments)
-    assert_same_outcomes([applied(step, IMAGE, draws) for draws in draws_of(step)], theirs)
+    transform, theirs = transform_of("RandomCrop", **arguments), twin("RandomCrop", **arguments)
+    assert_same_outcomes([applied(transform, IMAGE, draws) for draws in draws_of(transform)], theirs)
 
 
 def assert_same_outcomes(ours, transform):
@@ -97,25 +97,27 @@ MOVES = [
     ],
 )
 def test_choices(name, arguments):
-    step = step_of(name, **arguments)
-    assert_same_outcomes([applied(step, IMAGE, draws) for draws in draws_of(step)], twin(name, **arguments))
+    transform = transform_of(name, **arguments)
+    assert_same_outcomes(
+        [applied(transform, IMAGE, draws) for draws in draws_of(transform)], twin(name, **arguments)
+    )
 
 
 def test_random_grayscale():
-    step = step_of("RandomGrayscale")
-    greys = [not np.ptp(applied(step, IMAGE, draws), axis=2).any() for draws in draws_of(step)]
+    transform = transform_of("RandomGrayscale")
+    greys = [not np.ptp(applied(transform, IMAGE, draws), axis=2).any() for draws in draws_of(transform)]
     assert np.mean(greys) == pytest.approx(twin("RandomGrayscale").p, abs=0.025)
 
 
 @pytest.mark.parametrize("arguments", [{}, {"scale": [0.5, 0.9], "ratio": [0.5, 1]}])
 def test_random_erasing(arguments):
-    step = step_of("RandomErasing", p=1, **arguments)
+    transform = transform_of("RandomErasing", p=1, **arguments)
     theirs = parameters("RandomErasing", torch.zeros(3, 60, 80), **arguments)
     assert_same_distribution(
-        [step.rectangle(60, 80, draws)[:4] for draws in draws_of(step)],
+        [transform.rectangle(60, 80, draws)[:4] for draws in draws_of(transform)],
         [(0, 0, 0, 0) if p["v"] is None else (p["i"], p["j"], p["h"], p["w"]) for p in theirs],
     )
-    half = step_of("RandomErasing")
+    half = transform_of("RandomErasing")
     assert np.mean([half.rectangle(60, 80, d)[2] > 0 for d in draws_of(half)]) == pytest.approx(0.5, abs=0.04)
 
 
@@ -133,10 +135,10 @@ def test_color_jitter(monkeypatch):
 
 
 def test_gaussian_blur(monkeypatch):
-    step, sigmas = step_of("GaussianBlur", kernel_size=23), []
+    transform, sigmas = transform_of("GaussianBlur", kernel_size=23), []
     monkeypatch.setattr(blur, "_kernel", lambda size, sigma: sigmas.append(sigma) or np.ones(1))
-    for draws in draws_of(step):
-        applied(step, IMAGE, draws)
+    for draws in draws_of(transform):
+        applied(transform, IMAGE, draws)
     theirs = [p["sigma"] for p in parameters("GaussianBlur", IMAGE, kernel_size=23)]
     assert_same_distribution(np.reshape(sigmas, (-1, 2)), theirs)
 

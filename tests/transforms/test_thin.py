@@ -8,7 +8,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from loader_server.sample import mask, remap, sample
+from loader_server.sample import image as lazy_image
+from loader_server.sample import mask, remap
 from loader_server.sample.boxes import Boxes
 from loader_server.sample.mask import Mask
 from tests.kit import InProcess, folder_dataset, picture
@@ -61,15 +62,15 @@ def test_masks_and_boxes_cost_no_more_either(recipe, peak):
     corners = np.array([[0.0, 0, 4000, 1], [0, 0, 1, 1]])
     boxes = Boxes(corners, np.array([1, 2]), np.zeros(2, bool), Mask(planes), 1, 4000)
     done = annotated(RECIPES[recipe], image, Mask(planes[0], 255))
-    assert done.annotations.values.shape == done.pixels().shape[:2]
+    assert done.fields["target"].values.shape == done.image.pixels().shape[:2]
     if recipe != "padding":  # Boxes cannot be reflected.
-        target = annotated(RECIPES[recipe], image, boxes).annotations.target()
+        target = annotated(RECIPES[recipe], image, boxes).fields["target"].target()
         assert target["labels"].tolist() == [1] and target["masks"].shape == (1, *done.size)
     assert peak() < 20e6
 
 
 @pytest.mark.parametrize(
-    "steps",
+    "transforms",
     [
         [RESIZE],
         [RESIZE, {"Resize": {"size": [8, 8]}}],
@@ -78,8 +79,8 @@ def test_masks_and_boxes_cost_no_more_either(recipe, peak):
         [{"Resize": {"size": 256, "interpolation": "bicubic", "antialias": False}}, CROP],
     ],
 )
-def test_what_needs_the_whole_enlargement_is_refused(thin, steps):
-    for failure in InProcess(folder_dataset(thin, steps)).samples():
+def test_what_needs_the_whole_enlargement_is_refused(thin, transforms):
+    for failure in InProcess(folder_dataset(thin, transforms)).samples():
         assert "1,024,000" in failure.message and "more than max_pixels (200,000,000)" in failure.message
         assert failure.replaceable
 
@@ -103,14 +104,14 @@ def test_deferred_geometry_equals_the_same_done_whole(size, kind, between, again
     def resize(times):  # Odd factors leave no pixel's centre on a tie.
         return {"Resize": {"size": min(size) * times, "interpolation": kind}}
 
-    steps = [resize(5), *[resize(15)] * again, *between, {"RandomCrop": 5}]
+    transforms = [resize(5), *[resize(15)] * again, *between, {"RandomCrop": 5}]
     image = np.asarray(picture(*size, seed))
-    whole = annotated(steps, image, Mask(image[..., 0], 255), seed)
-    expected = whole.pixels()
+    whole = annotated(transforms, image, Mask(image[..., 0], 255), seed)
+    expected = whole.image.pixels()
     with pytest.MonkeyPatch.context() as patch:
-        for module in (remap, sample, mask):
+        for module in (remap, lazy_image, mask):
             patch.setattr(module, "SMALL_PIXELS", 25)
-        assert annotated(steps[:-1], image, None).stretched
-        deferred = annotated(steps, image, Mask(image[..., 0], 255), seed)
-        assert difference(deferred.pixels(), expected).max() <= (0 if kind == "nearest" else 2)
-        assert np.array_equal(deferred.annotations.values, whole.annotations.values)
+        assert annotated(transforms[:-1], image, None).image.stretched
+        deferred = annotated(transforms, image, Mask(image[..., 0], 255), seed)
+        assert difference(deferred.image.pixels(), expected).max() <= (0 if kind == "nearest" else 2)
+        assert np.array_equal(deferred.fields["target"].values, whole.fields["target"].values)

@@ -11,7 +11,7 @@ from PIL import Image
 from torchvision.transforms import v2
 
 from loader_server.transforms.policies import OPERATIONS
-from tests.transforms.reference import applied, difference, scene_of, step_of, twin
+from tests.transforms.reference import applied, difference, sample_of, transform_of, twin
 
 F = v2.functional
 
@@ -28,7 +28,7 @@ class Row(NamedTuple):
 def fixed(*cases):
     def pairs(image, random):
         for name, arguments in cases:
-            yield applied(step_of(name, **arguments), image), twin(name, **arguments)(image)
+            yield applied(transform_of(name, **arguments), image), twin(name, **arguments)(image)
 
     return pairs
 
@@ -39,11 +39,11 @@ def resizing(*kinds):
             yield from fixed(*(("Resize", {"size": s, "interpolation": kind}) for s in (97, [300, 41])))(
                 image, None
             )
-            step = step_of("RandomResizedCrop", size=[120, 160], interpolation=kind)
-            draws = random.random(step.draws).tolist()
-            window = step.window(image.height, image.width, draws)
+            transform = transform_of("RandomResizedCrop", size=[120, 160], interpolation=kind)
+            draws = random.random(transform.draws).tolist()
+            window = transform.window(image.height, image.width, draws)
             yield (
-                applied(step, image, draws),
+                applied(transform, image, draws),
                 F.resized_crop(image, *window, [120, 160], v2.InterpolationMode(kind)),
             )
 
@@ -51,17 +51,17 @@ def resizing(*kinds):
 
 
 def validation(image, random):
-    sample = scene_of(image)
-    step_of("Resize", size=256)(sample, ())
-    step_of("CenterCrop", size=224)(sample, ())
-    yield sample.pixels(), F.center_crop(F.resize(image, 256), 224)
+    sample = sample_of(image)
+    transform_of("Resize", size=256)(sample, ())
+    transform_of("CenterCrop", size=224)(sample, ())
+    yield sample.image.pixels(), F.center_crop(F.resize(image, 256), 224)
 
 
 def aliased(image, random):
     for kind in "bilinear", "bicubic":
         arguments = {"size": [90, 131], "interpolation": kind, "antialias": False}
         theirs = twin("Resize", **arguments)(F.pil_to_tensor(image).float()).clamp(0, 255).round()
-        yield applied(step_of("Resize", **arguments), image), theirs.permute(1, 2, 0)
+        yield applied(transform_of("Resize", **arguments), image), theirs.permute(1, 2, 0)
 
 
 def jitter(*names):
@@ -69,11 +69,13 @@ def jitter(*names):
         for _ in range(3):
             values = {n: random.uniform(-0.5, 0.5) if n == "hue" else random.uniform(0.2, 1.8) for n in names}
             order = random.integers(24)
-            step = step_of("ColorJitter", **{name: [value, value] for name, value in values.items()})
+            transform = transform_of(
+                "ColorJitter", **{name: [value, value] for name, value in values.items()}
+            )
             factors = {f"{n}_factor": values.get(n) for n in ("brightness", "contrast", "saturation", "hue")}
             factors["fn_idx"] = list(itertools.permutations(range(4)))[order]
             yield (
-                applied(step, image, [0, 0, 0, 0, (order + 0.5) / 24]),
+                applied(transform, image, [0, 0, 0, 0, (order + 0.5) / 24]),
                 v2.ColorJitter().transform(image, factors),
             )
 
@@ -113,12 +115,12 @@ def operations(*names):
             amount = (
                 0.0 if amounts is None else float(amounts[magnitude]) * (-1 if signed and sign < 0.5 else 1)
             )
-            step = step_of(
+            transform = transform_of(
                 policy, **({"num_ops": 1, "magnitude": magnitude} if policy == "RandAugment" else {})
             )
             draws = [(OPERATIONS.index(name) + 0.5) / len(OPERATIONS), sign, (magnitude + 0.5) / 31]
             yield (
-                applied(step, image, draws[: step.draws]),
+                applied(transform, image, draws[: transform.draws]),
                 theirs._apply_image_or_video_transform(
                     image, name, amount, theirs.interpolation, theirs._fill
                 ),

@@ -1,6 +1,5 @@
 """Reads every sample of a dataset, more strictly than a server does, and counts what it finds."""
 
-import dataclasses
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,12 +10,13 @@ import numpy as np
 from loader_server.decode import libjpeg
 from loader_server.decode.jpeg import Jpeg
 from loader_server.errors import BadSample
-from loader_server.pipeline.flatten import TreeSpec
-from loader_server.pipeline.images import ImagePipeline
+from loader_server.pipeline.decoder import Decoder
+from loader_server.pipeline.flatten import Stacked, TreeSpec
 from loader_server.pipeline.keys import Keys
-from loader_server.pipeline.registry import Dataset
+from loader_server.pipeline.pipeline import Pipeline
 from loader_server.pipeline.results import Failure
-from loader_server.sample.outputs import Planes, Stacked
+from loader_server.sample.outputs import Planes
+from loader_server.sample.reader import ImageReader
 from loader_server.workers.executor import Executor
 
 Shape = tuple[int, ...]
@@ -25,7 +25,7 @@ Shape = tuple[int, ...]
 class Facts(NamedTuple):
     stored: tuple[int, int] | None
     """The upright image's width and height, if the server decodes it."""
-    made: Shape | None
+    transformed: Shape | None
     """The shape of the finished sample's first array, if batches stack it."""
 
 
@@ -33,7 +33,7 @@ class Facts(NamedTuple):
 class Findings:
     bad: dict[int, str] = field(default_factory=dict)
     stored: Counter[tuple[int, int]] = field(default_factory=Counter)
-    made: Counter[Shape] = field(default_factory=Counter)
+    transformed: Counter[Shape] = field(default_factory=Counter)
 
 
 def audit(executor: Executor, name: str, advance: Callable[[], None]) -> Findings:
@@ -41,47 +41,50 @@ def audit(executor: Executor, name: str, advance: Callable[[], None]) -> Finding
     for index, result in executor.map(name, _visit):
         if isinstance(result, Facts):
             findings.stored.update([result.stored] if result.stored else [])
-            findings.made.update([] if result.made is None else [result.made])
+            findings.transformed.update([] if result.transformed is None else [result.transformed])
         else:
             findings.bad[index] = result.message
         advance()
     return findings
 
 
-def class_counts(dataset: Dataset) -> dict[str, int]:
+def class_counts(dataset: Pipeline) -> dict[str, int]:
     """Empty unless each sample has one class."""
-    classes, target = dataset.source.classes, dataset.source.fields().get("targets")
+    classes, target = dataset.source.classes, dataset.source.lists().get("targets")
     if not classes or target is None or not isinstance(target(0), int):
         return {}
     counts = Counter(map(target, range(dataset.source.size)))
     return {name: counts[label] for label, name in enumerate(classes)}
 
 
-def _visit(dataset: Dataset, index: int) -> Facts | Failure:
-    maker, stored = dataset.makers[""], None
-    if isinstance(maker, ImagePipeline):  # The files are under test, so the tile store must not stand in.
-        maker = dataclasses.replace(maker, reader=dataclasses.replace(maker.reader, store=None))
-        if isinstance(result := maker.attempt(_decode, index, maker), Failure):
-            return result
-        stored = result
-    made = maker.make(Keys(0, 0, np.array([index]), np.array([index])))
-    assert not isinstance(made, Stacked)  # That takes a memory cache.
-    [sample] = made
+class _StrictDecoder(Decoder):
+    size: tuple[int, int] | None = None
+
+    def open(self, data: bytes) -> ImageReader:
+        reader = super().open(data)
+        if isinstance(reader, Jpeg):  # Other formats are decoded whole as they are opened.
+            reader.decode_with_pillow(1)
+            if libjpeg.AVAILABLE and not libjpeg.is_clean(reader.data):
+                raise BadSample("is damaged: it decodes, but with warnings, so parts of it may be wrong")
+        self.size = reader.width, reader.height
+        return reader
+
+
+def _visit(dataset: Pipeline, index: int) -> Facts | Failure:
+    # The files are under test, so the tile store must not stand in.
+    dataset.decoder = decoder = _StrictDecoder(
+        dataset.source, dataset.decoder.options, None, dataset.decoder.counts
+    )
+    samples = dataset.compute(Keys(0, 0, np.array([index]), np.array([index]))).samples
+    assert not isinstance(samples, Stacked)  # That takes a memory cache.
+    [sample] = samples
+    stored = decoder.size
     if isinstance(sample, Failure):
         return sample
     if not sample.arrays or _is_listed(sample.tree_spec):
         return Facts(stored, None)
     first = sample.arrays[0]
     return Facts(stored, (first.pixels.transpose(2, 0, 1) if isinstance(first, Planes) else first).shape)
-
-
-def _decode(index: int, maker: ImagePipeline) -> tuple[int, int]:
-    image_reader = maker.reader.from_source(index)
-    if isinstance(image_reader, Jpeg):  # Other formats are decoded whole as they are opened.
-        image_reader.decode_with_pillow(1)
-        if libjpeg.AVAILABLE and not libjpeg.is_clean(image_reader.data):
-            raise BadSample("is damaged: it decodes, but with warnings, so parts of it may be wrong")
-    return image_reader.width, image_reader.height
 
 
 def _is_listed(tree_spec: TreeSpec) -> bool:

@@ -60,7 +60,7 @@ def _sizes(findings: Findings) -> Iterator[str]:
         least, middle, most = ("{} x {}".format(*sizes[at]) for at in (0, len(sizes) // 2, -1))
         spread = f"smallest {least}, median {middle}, largest {most}"
         yield f"images (width x height): {spread if len(findings.stored) > 1 else f'all {least}'}"
-    shapes = [str(list(shape)) for shape, _ in findings.made.most_common()]
+    shapes = [str(list(shape)) for shape, _ in findings.transformed.most_common()]
     if len(shapes) == 1:
         yield f"after the transforms: all {shapes[0]}"
     elif shapes:

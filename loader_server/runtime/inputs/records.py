@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import os
+import struct
 import time
 import zlib
 from collections.abc import Iterable, Iterator
@@ -26,6 +27,12 @@ def file_version(path: str) -> Version:
     except (OSError, ValueError):
         return MISSING
     return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+def local_version(path: str, stat: os.stat_result | None = None) -> bytes:
+    """Tells this file as it is now from all others, and from its other states."""
+    stat = stat or os.stat(path)
+    return os.fsencode(path) + struct.pack("qqq", stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
 
 def is_being_written(path: str) -> bool:

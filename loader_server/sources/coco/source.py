@@ -4,13 +4,14 @@ import importlib.util
 from collections.abc import Callable
 from typing import Any, Literal
 
+from numpy.typing import NDArray
+
 from loader_server.config.fields import Location
 from loader_server.errors import ServerError
 from loader_server.runtime.subprocesses import run_in_subprocess
-from loader_server.sample.boxes import Boxes
-from loader_server.sample.field import Field
-from loader_server.sample.outputs import AsTensor, Each
-from loader_server.sources.base import Context, Source
+from loader_server.sample.outputs import Each
+from loader_server.sample.sample import Sample
+from loader_server.sources.base import Context, Decode, SampleKey, Source
 from loader_server.sources.coco.categories import Categories
 from loader_server.sources.coco.file import CocoFile
 from loader_server.sources.coco.index import CocoIndex
@@ -87,19 +88,26 @@ class CocoSpec(ClassesSpec):
 
 
 class CocoSource(FileSource):
+    field_names = ("image", "target")
+
     def __init__(self, root: str, index: CocoIndex, categories: Categories, storage: Storage) -> None:
         super().__init__(root, index.names, storage)
         self.classes, self.category_ids = categories
-        self.fingerprint = index.fingerprint()
+        self.fingerprint = self.read_options = index.fingerprint()
         self._index = index
 
-    def fields(self) -> dict[str, Callable[[int], Any]]:
+    def lists(self) -> dict[str, Callable[[int], Any]]:
         return {"paths": self.name, "image_ids": self._index.ids.item}
 
-    def annotations(self, index: int, height: int, width: int) -> Boxes:
-        return self._index.boxes(index, height, width)
+    def file_version(self, index: int) -> bytes:
+        return super().file_version(index) + index.to_bytes(4)  # Two entries may name one file.
 
-    def sample(self, index: int, image: object, annotations: Field | None) -> object:
-        assert isinstance(annotations, Boxes)
-        target = {key: AsTensor(values) for key, values in annotations.target().items()}
-        return Each(image), Each({**target, "image_id": self._index.ids.item(index)})
+    def read(self, key: SampleKey, decode: Decode) -> Sample:
+        image = decode(key.index, self.read_bytes)
+        return Sample({"image": image, "target": self._index.boxes(key.index, *image.size)})
+
+    def columns(self) -> dict[str, NDArray[Any]]:
+        return {"image_id": self._index.ids}
+
+    def arrange(self, outputs: dict[str, Any]) -> object:
+        return Each(outputs["image"]), Each({**outputs["target"], "image_id": outputs["image_id"]})

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from loader_protocol.text import suggest
-from loader_server.sources.base import ImageSource, Source
+from loader_server.sources.base import Source
 
 BACKGROUND, UNUSED = "__background__", "N/A"
 """What torchvision's detection models call label 0, and a label that has no class."""
@@ -27,7 +27,7 @@ class Numbering(NamedTuple):
 
     @classmethod
     def of(cls, source: Source, name: str) -> "Numbering":
-        labels = source.labels if isinstance(source, ImageSource) else None
+        labels = source.labels
         if source.classes or labels is None or labels.ndim != 1 or labels.dtype.kind != "i":
             return cls(list(source.classes), f"the dataset {name!r}")
         return cls(list(map(str, np.unique(labels[labels >= 0]).tolist())), f"the dataset {name!r}", True)

@@ -9,10 +9,9 @@ from loader_protocol.hashing import digest
 from loader_server.config.fields import Location
 from loader_server.errors import BadSample, ServerError
 from loader_server.runtime.subprocesses import run_in_subprocess
-from loader_server.sample.field import Field
 from loader_server.sample.mask import Mask
-from loader_server.sample.outputs import AsTensor
-from loader_server.sources.base import Context, Source
+from loader_server.sample.sample import Sample
+from loader_server.sources.base import Context, Decode, SampleKey, Source
 from loader_server.sources.files import FileSource
 from loader_server.sources.labels.classes import OWN, Classes, ClassesSpec, log_origin
 from loader_server.sources.labels.splits import are_twin_paths, are_twins, role
@@ -68,6 +67,7 @@ class SegmentationSpec(ClassesSpec):
             source.classes = stated.by_label()
             log_origin(stated, context)
         meaning = sorted((self.label_map or {}).items())
+        source.read_options = digest(meaning, self.ignore)
         source.fingerprint = digest(image_names.digest(), mask_names.digest(), meaning, self.ignore)
         self._compare_maps(run_in_subprocess(source.look_at_masks, is_url(self.masks)), context)
         return source
@@ -133,6 +133,8 @@ def _text(path: str, storage: Storage) -> str:
 
 
 class SegmentationSource(FileSource):
+    field_names = ("image", "mask")
+
     def __init__(
         self, root: str, names: Names, storage: Storage, masks: FileSource, reader: MaskReader
     ) -> None:
@@ -160,20 +162,20 @@ class SegmentationSource(FileSource):
         super().read_ahead(indices)
         self._masks.read_ahead(indices)
 
-    def annotations(self, index: int, height: int, width: int) -> Mask:
+    def read(self, key: SampleKey, decode: Decode) -> Sample:
+        image = decode(key.index, self.read_bytes)
+        return Sample({"image": image, "mask": self._mask(key.index, *image.size)})
+
+    def _mask(self, index: int, height: int, width: int) -> Mask:
         name = self._masks.name(index)
         try:
-            mask = self._reader(self._masks.read(index))
+            mask = self._reader(self._masks.read_bytes(index))
         except (BadSample, ServerError) as error:
             raise type(error)(f"has the mask {name}, which {error}") from None
         except (FileNotFoundError, PermissionError) as error:
             raise BadSample(f"has the mask {name}, which cannot be read ({error.strerror})") from None
         check_same_size((height, width), mask.values.shape, f"its mask {name} is")
         return mask
-
-    def sample(self, index: int, image: object, annotations: Field | None) -> object:
-        assert isinstance(annotations, Mask)
-        return image, AsTensor(annotations.values, "int64")
 
     def look_at_masks(self) -> set[int]:
         """Refuse what would fail on every sample, and masks in which 255 may be a class and not `ignore`.
@@ -186,7 +188,7 @@ class SegmentationSource(FileSource):
             if count >= _FEWEST_LOOKS and (not unclear or (white and count >= _MOST_LOOKS)):
                 break
             try:
-                values = self._reader(self._masks.read(int(index))).values
+                values = self._reader(self._masks.read_bytes(int(index))).values
             except (BadSample, OSError):  # That is reported when the sample is asked for.
                 continue
             except ServerError as error:

@@ -21,7 +21,8 @@ from loader_server.runtime.inputs.recorder import watch
 from loader_server.runtime.logs import log
 from loader_server.runtime.shared_memory import shared_zeros
 from loader_server.runtime.subprocesses import run_in_subprocess
-from loader_server.sources.base import Context, ImageSource, Source
+from loader_server.sample.sample import Sample
+from loader_server.sources.base import Context, Decode, SampleKey, Source
 from loader_server.sources.labels.classes import LabelledSpec
 from loader_server.sources.labels.column import Labels
 from loader_server.sources.names import Names
@@ -83,6 +84,10 @@ class ShardedSpec(LabelledSpec):
     def place(self) -> str:
         return self.patterns[0]
 
+    @property
+    def _scan_options(self) -> dict[str, object]:
+        return self.model_dump(exclude={self.paths_key, "classes", "storage_options"})
+
     def open(self, context: Context) -> Source:
         urls = [pattern for pattern in self.patterns if is_url(pattern)]
         for url in urls:
@@ -99,6 +104,7 @@ class ShardedSpec(LabelledSpec):
             )
         source = ShardSource(catalogue, copy, self.storage())
         source.labels, source.classes = labels.settle(self, context, source.name)
+        source.read_options = digest(self._scan_options)
         source.fingerprint = digest(catalogue.names.digest(), source.labelling())
         return source
 
@@ -138,8 +144,7 @@ class ShardedSpec(LabelledSpec):
             # With no version to go by, the shard counts as new in each run.
             file_version = digest(entry[:3]) if entry.version else os.urandom(8).hex()
             if isinstance(keep, Path):
-                options = self.model_dump(exclude={self.paths_key, "classes", "storage_options"})
-                saved = SavedIndex(keep, (path, options), file_version)
+                saved = SavedIndex(keep, (path, self._scan_options), file_version)
                 index = saved.load() or saved.build(scan)
             else:
                 assert keep
@@ -151,7 +156,7 @@ class ShardedSpec(LabelledSpec):
         return Shard(path, file_version, entry, local_version, index.copied, saved), index
 
 
-class ShardSource(ImageSource):
+class ShardSource(Source):
     def __init__(self, catalogue: Catalogue, copy: FlatCopy | None, storage: Storage) -> None:
         self.size = len(catalogue.names)
         self._remote = any(is_url(shard.path) and not shard.copied for shard in catalogue.shards)
@@ -197,9 +202,11 @@ class ShardSource(ImageSource):
 
     def file_version(self, index: int) -> bytes:
         if self._has_changed(index):
-            return b"changed"  # No cache holds this, so the sample is read, and that raises.
+            return os.urandom(16)  # No cache holds this, so the sample is read, and that raises.
         shard = self._catalogue.shard(index)
-        return f"{shard.file_version}:{index - shard.first}".encode()  # A tar file may hold one name twice.
+        return os.fsencode(
+            f"{self.name(index)}:{shard.file_version}:{index - shard.first}"
+        )  # A tar file may hold one name twice.
 
     def content(self) -> str:
         return xxhash.xxh3_64_hexdigest(self._catalogue.lengths)
@@ -208,7 +215,10 @@ class ShardSource(ImageSource):
         if self._remote:
             self._fetcher.expect(indices)
 
-    def read(self, index: int) -> bytes:
+    def read(self, key: SampleKey, decode: Decode) -> Sample:
+        return Sample({"image": decode(key.index, self.read_bytes)})
+
+    def read_bytes(self, index: int) -> bytes:
         if self._has_changed(index):
             raise _changed()
         return self._fetcher.get(index)

@@ -1,0 +1,59 @@
+"""All that decides a dataset's samples, written once. Every comparison of datasets hashes part of it."""
+
+import functools
+from dataclasses import dataclass
+from importlib.metadata import version
+
+import cv2
+from PIL import features
+
+from loader_server.config.identity import identity
+from loader_server.config.model import DatasetConfig
+from loader_server.sample import resample
+from loader_server.sources.base import SourceSpec
+from loader_server.transforms.chain import split_prefix
+from loader_server.transforms.nesting import describe
+from loader_server.transforms.transform import Transform
+
+SHARING = ("source", "decoding", "prefix", "rest", "errors", "code", "files", "libraries")
+"""Trainers share finished samples if all parts are equal."""
+CACHING = ("decoding", "prefix", "prefix inputs", "libraries")
+"""With the versions of a sample's files, these decide what the pixel cache holds for it."""
+RECIPE = ("decoding", "prefix", "rest", "errors", "code")
+"""Servers on several hosts must agree on these. Data and libraries are compared apart, to name the fault."""
+
+
+@dataclass(frozen=True)
+class Description:
+    source: SourceSpec
+    transforms: list[Transform]
+    options: DatasetConfig
+    code: list[str]
+    """The digests of the user's modules."""
+    files: dict[str, str]
+    """A digest of each other file that the user's code read while it was built."""
+
+    def identity(self, parts: tuple[str, ...] = SHARING) -> str:
+        prefix, rest = split_prefix(self.transforms)
+        values = {
+            "source": self.source.identity,
+            "decoding": self.options.model_dump(exclude={"source", "transforms", "on_error", "max_bad"}),
+            "prefix": describe(prefix),
+            "prefix inputs": (self.code, self.files) if any(each.runs_user_code for each in prefix) else None,
+            "rest": describe(rest),
+            "errors": (self.options.on_error, self.options.max_bad),
+            "code": self.code,
+            "files": self.files,
+            "libraries": libraries(),
+        }
+        return identity(*(values[part] for part in parts))
+
+
+@functools.cache
+def libraries() -> str:
+    resizer = f"cykooz.resizer {version('cykooz.resizer')}" if resample.HAS_SIMD else "no SIMD resizer"
+    jpeg = features.version("libjpeg_turbo") or features.version("jpg")
+    return (
+        f"loader-server {version('loader-server')}, Pillow {version('pillow')}, libjpeg {jpeg}, "
+        f"OpenCV {cv2.__version__}, {resizer}"
+    )
