@@ -1,4 +1,4 @@
-"""python -m benchmarks.chaos: kills and freezes loaders, their template, the server and trainers at random.
+"""python -m benchmarks.chaos: kills and freezes workers, their fork server, the server and trainers at random.
 
 It also adds photos, edits comments, and starts trainers whose files are missing.
 
@@ -29,15 +29,15 @@ from loader_client import LoaderError, RemoteDataset
 TRAINERS = [("large", 0, 8), ("large", 0, 13), ("small", 0, 32), ("small", 1, 7)]
 """Dataset, seed and batch size. The first two share their samples."""
 BLOWS = {
-    ("kill", "loader"): 30, ("stop", "loader"): 12, ("hang", "loader"): 3,
-    ("kill", "template"): 7, ("stop", "template"): 3,
+    ("kill", "worker"): 30, ("stop", "worker"): 12, ("hang", "worker"): 3,
+    ("kill", "fork server"): 7, ("stop", "fork server"): 3,
     ("kill", "server"): 7, ("end", "server"): 3, ("stop", "server"): 7,
     ("kill", "trainer"): 18, ("stop", "trainer"): 10,
     ("add", "photo"): 4, ("comment", "config"): 4, ("fail", "trainer"): 4,
 }  # fmt: skip
 """With their weights. "stop" is SIGSTOP for a moment, "hang" is SIGSTOP for good, and "end" is SIGTERM.
 
-An edit is followed by the loss of the template, which must then build what it built before."""
+An edit is followed by the loss of the fork server, which must then build what it built before."""
 _CHECKPOINT_STEPS = 3
 _PAUSE = 0.02
 
@@ -106,7 +106,7 @@ class _Storm:
             return
         if how in ("add", "comment"):
             self._edit(how)
-            how, whom = "kill", "template"
+            how, whom = "kill", "fork server"
         frozen, rest = self._draw.uniform(0, 0.25), self._draw.uniform(0, 0.15)
         victim = wait_for(lambda: self._freeze(whom, number), f"a {whom}")
         time.sleep(frozen)  # Work piles up on the victim, so that some is lost with it.
@@ -149,11 +149,11 @@ class _Storm:
 
     def _freeze(self, whom: str, number: int) -> psutil.Process | None:
         self._check_trainers()
-        loaders = self._rig.report().loaders
+        workers = self._rig.report().loaders
         with contextlib.suppress(psutil.NoSuchProcess):  # The last blow is still taking effect.
-            loader = psutil.Process(loaders[number % len(loaders)])
-            if loader.ppid() in [child.pid for child in psutil.Process(self._rig.server.pid).children()]:
-                pids = {"loader": loader.pid, "template": loader.ppid(), "server": self._rig.server.pid}
+            worker = psutil.Process(workers[number % len(workers)])
+            if worker.ppid() in [child.pid for child in psutil.Process(self._rig.server.pid).children()]:
+                pids = {"worker": worker.pid, "fork server": worker.ppid(), "server": self._rig.server.pid}
                 victim = psutil.Process(pids.get(whom) or self._trainers[number].pid)
                 victim.suspend()
                 return victim

@@ -65,7 +65,7 @@ class Rig:
             )
 
     def report(self) -> Report:
-        """The server's report, once it is ready and has loaders."""
+        """The server's report, once it is ready and has workers."""
 
         def ready() -> Report | None:
             if self.server.poll() is not None:

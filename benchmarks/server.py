@@ -1,8 +1,8 @@
-"""The front alone: images a second for each core that it uses, serving from its window.
+"""The server alone: images a second for each core that it uses, serving from its window.
 
     python -m benchmarks.server [--readers 1 4] [--workers 2]
 
-The readers speak the protocol themselves and drop each reply, so that they leave the front most of the CPU.
+The readers speak the protocol themselves and drop each reply, so that they leave the server most of the CPU.
 """
 
 import argparse
@@ -49,11 +49,11 @@ class Reader:
 
 
 def measure(server: loader_server.Server, readers: int, seconds: float) -> tuple[float, float, int]:
-    """Images a second, images a CPU second of the front, and how many of its threads did over a tenth."""
-    front = psutil.Process(server.pid)
+    """Images a second, images a CPU second of the server, and how many of its threads did over a tenth."""
+    server_process = psutil.Process(server.pid)
 
     def spent() -> dict[int, float]:
-        return {thread.id: thread.user_time + thread.system_time for thread in front.threads()}
+        return {thread.id: thread.user_time + thread.system_time for thread in server_process.threads()}
 
     fork = multiprocessing.get_context("fork")
     children = [fork.Process(target=lambda: Reader(server.address).read(seconds + 1)) for _ in range(readers)]
@@ -66,7 +66,7 @@ def measure(server: loader_server.Server, readers: int, seconds: float) -> tuple
     for child in children:
         child.join()
     if after["made"] != before["made"]:
-        raise RuntimeError("The loaders worked during the run, so it does not time the front alone.")
+        raise RuntimeError("The workers were busy during the run, so it does not time the server alone.")
     images = after["delivered"] - before["delivered"]
     cpu = [cpu_after[thread] - cpu_before.get(thread, 0) for thread in cpu_after]
     return images / elapsed, images / sum(cpu), sum(part > sum(cpu) / 10 for part in cpu)
@@ -75,7 +75,7 @@ def measure(server: loader_server.Server, readers: int, seconds: float) -> tuple
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--readers", type=int, nargs="+", default=[1, 4])
-    parser.add_argument("--workers", type=int, default=2, help="The front's I/O threads grow with this.")
+    parser.add_argument("--workers", type=int, default=2, help="The server's I/O threads grow with this.")
     parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()

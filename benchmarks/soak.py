@@ -82,14 +82,17 @@ def soak(seconds: float, pause: float) -> tuple[list[Trend], str]:
             "long trainer": rig.fork(_train, rig.address, "large", 0, pause),
             "experiments": rig.fork(_experiments, rig.address, pause, count),
         }
-        front = psutil.Process(rig.server.pid)
+        server_process = psutil.Process(rig.server.pid)
         # A forked trainer's share of its parent's pages moves with the visitors, so it goes by resident size.
-        watched = {"front": ({front}, "pss"), "template and loaders": (family([front.pid]) - {front}, "pss")}
+        watched = {
+            "server": ({server_process}, "pss"),
+            "fork server and workers": (family([server_process.pid]) - {server_process}, "pss"),
+        }
         watched |= {who: ({psutil.Process(child.pid)}, "rss") for who, child in residents.items()}
         readings: dict[tuple[str, str], list[float]] = {}
         began, visits, visitor = time.monotonic(), 0, _visit(rig, 0, pause)
         spent = cpu_seconds(family([os.getpid()]))
-        while (elapsed := time.monotonic() - began) < seconds or len(readings["front", "MB"]) < 4:
+        while (elapsed := time.monotonic() - began) < seconds or len(readings["server", "MB"]) < 4:
             time.sleep(min(seconds / _READINGS, _VISIT_SECONDS / 3))
             if elapsed > (visits + 1) * _VISIT_SECONDS:
                 visitor.kill()
@@ -98,13 +101,13 @@ def soak(seconds: float, pause: float) -> tuple[list[Trend], str]:
                 visitor = _visit(rig, visits, pause)
             elif visits % 3 == 2 and elapsed > (visits + 0.5) * _VISIT_SECONDS and visitor.is_alive():
                 psutil.Process(visitor.pid).send_signal(signal.SIGSTOP)
-            if elapsed >= len(readings.get(("front", "MB"), ())) * seconds / _READINGS:
+            if elapsed >= len(readings.get(("server", "MB"), ())) * seconds / _READINGS:
                 for who, (processes, memory) in watched.items():
                     for unit, value in _read(processes, memory).items():
                         readings.setdefault((who, unit), []).append(value)
         report = rig.report()
         if report.restarts or not all(child.is_alive() for child in residents.values()):
-            raise RuntimeError("A loader or a trainer that should have stayed has ended.")
+            raise RuntimeError("A worker or a trainer that should have stayed has ended.")
         load = (cpu_seconds(family([os.getpid()])) - spent) / elapsed
     summary = (
         f"{elapsed / 60:.1f} minutes, {report.delivered:,} samples, {count.value:,} experiments, "

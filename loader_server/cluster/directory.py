@@ -13,7 +13,6 @@ from typing import NamedTuple
 import zmq
 
 from loader_protocol.addresses import local_socket
-from loader_protocol.codec import ProtocolError, decode_from_client
 from loader_protocol.keys import Key
 from loader_protocol.messages import BEAT_SECONDS, Beat, Bye, Hello, Message, Refusal, Status, Welcome
 from loader_protocol.report import CacheReport, Report
@@ -39,15 +38,15 @@ class Directory:
         self.membership = Membership([], [])
         """Any thread may replace it."""
         self._config = config
-        self._watched = {
-            name: Inputs(
-                {path: FileRecord.of(path, MAX_BYTES) for path in (str(config.base / p) for p in paths)}
-            )
-            for name, paths in named.items()
-        }
-        self._sockets = Sockets(local_socket(config.path or config.base), address, key, 1)
-        self.addresses = self._sockets.addresses
+        self._watched: dict[str, Inputs] = {}
+        for name, paths in named.items():
+            files = [str(config.base / path) for path in paths]
+            self._watched[name] = Inputs({file: FileRecord.of(file, MAX_BYTES) for file in files})
         self._peers: set[Peer] = set()
+        self._sockets = Sockets(
+            local_socket(config.path or config.base), address, key, 1, self._peers.discard
+        )
+        self.addresses = self._sockets.addresses
         self._began = time.monotonic()
         self._closed = False
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -61,18 +60,12 @@ class Directory:
     def _run(self) -> None:
         next_beat = 0.0
         while not self._closed:
-            zmq.select(self._sockets.sockets, [], [], _POLL_SECONDS)
-            for source in self._sockets.sockets:
-                for peer, frames in self._sockets.receive(source):
-                    try:
-                        answer = self._handle(peer, decode_from_client(frames))
-                    except ProtocolError as error:
-                        answer = Refusal("invalid", str(error))
-                    if answer:
-                        self._sockets.send(peer, answer)
+            for source in zmq.select(self._sockets.sockets, [], [], _POLL_SECONDS)[0]:
+                self._sockets.answer(source, self._handle)
             if time.monotonic() >= next_beat:
-                next_beat, beat = time.monotonic() + BEAT_SECONDS, Beat(self.membership.members)
-                self._peers = {peer for peer in self._peers if self._sockets.send(peer, beat) is not None}
+                next_beat = time.monotonic() + BEAT_SECONDS
+                for peer in list(self._peers):
+                    self._sockets.send(peer, Beat(self.membership.members))
 
     def _handle(self, peer: Peer, message: Message) -> Message | None:
         match message:
@@ -89,7 +82,8 @@ class Directory:
         members, absent = self.membership
         if not members:
             return Refusal("wait", " ".join(["no node serves yet.", *absent]).removesuffix("."))
-        for name in [] if hello.returning else [hello.dataset] if hello.dataset else self._watched:
+        names = [hello.dataset] if hello.dataset else list(self._watched)
+        for name in [] if hello.returning else names:
             if edit := find_edit(self._config, name, self._watched.get(name, Inputs())):
                 return Refusal("stale", f"{edit} Restart the server.")
         self._peers.add(peer)

@@ -57,11 +57,10 @@ class Node:
         self._state = State()
         self._spec: tuple[NodeSpec, Key | None] | None = None
         self._server: Server | None = None
-        self._needed = time.monotonic()
+        self._last_used = time.monotonic()
         self._stopped = threading.Event()
-        self._folder = (
-            Path(os.environ.get(SOCKET_DIR_VARIABLE) or "/tmp").expanduser() / f"loader-node-{name}"
-        )
+        parent = Path(os.environ.get(SOCKET_DIR_VARIABLE) or "/tmp").expanduser()
+        self._folder = parent / f"loader-node-{name}"
         shutil.rmtree(self._folder, ignore_errors=True)  # It is there if this actor was killed and restarted.
         self._folder.mkdir(0o700, parents=True)
         os.environ[SOCKET_DIR_VARIABLE] = str(self._folder)
@@ -73,7 +72,7 @@ class Node:
         return self.poll()
 
     def poll(self) -> State:
-        self._needed = time.monotonic()
+        self._last_used = time.monotonic()
         return dataclasses.replace(self._state, configured=self._spec is not None)
 
     def stop(self) -> None:
@@ -94,22 +93,18 @@ class Node:
                 except Exception as error:  # Whatever it is, the command must hear of it.
                     self._state = State(trouble=str(error) if isinstance(error, ServerError) else repr(error))
                     retry = time.monotonic() + _RETRY_SECONDS
-            if time.monotonic() > self._needed + lease:
+            if time.monotonic() > self._last_used + lease:
                 self.stop()
                 leave()
 
     def _start(self, spec: NodeSpec, key: Key | None) -> None:
         key_file = self._folder / "key"
         host = f"[{spec.host}]" if ":" in spec.host else spec.host
-        own = {
-            "address": f"{spec.scheme}{host}:{spec.port}",
-            "workers": spec.workers,
-            "key_file": str(key_file),
-        }
+        address = f"{spec.scheme}{host}:{spec.port}"
+        overrides = {"address": address, "workers": spec.workers, "key_file": str(key_file)}
+        settings = spec.config.settings.model_copy(update=overrides)
         # Without a path the server does not look for edits, which only the command's host can judge.
-        config = dataclasses.replace(
-            spec.config, settings=spec.config.settings.model_copy(update=own), path=None
-        )
+        config = dataclasses.replace(spec.config, settings=settings, path=None)
         os.environ[MODULES_VARIABLE] = str(spec.modules.unpack(self._folder / "modules", config.base))
         try:
             if key:
@@ -124,7 +119,7 @@ class Node:
         try:
             if psutil.Process(server.pid).status() != psutil.STATUS_ZOMBIE:
                 if ask_report(server.address, timeout=_SILENT_SECONDS).trainers:
-                    self._needed = time.monotonic()
+                    self._last_used = time.monotonic()
                 if self._state.report:
                     return
         except (ServerError, psutil.Error):

@@ -1,26 +1,41 @@
-"""Runs work in a short-lived child, since the fork server must have no threads when it forks workers.
+"""Child processes that end with their parent."""
 
-fsspec and pyarrow both start threads that cannot be stopped.
-"""
-
+import contextlib
+import ctypes
 import os
 import pickle
 import signal
+import sys
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 from loader_server.errors import ServerError
 from loader_server.runtime.inputs.recorder import current_inputs
-from loader_server.runtime.lifetime import depend_on
 
 T = TypeVar("T")
 
+_PR_SET_PDEATHSIG = 1
 _is_child = False
 
 
+def depend_on(parent: int, oom_score: int) -> None:
+    """Die with the parent. Elsewhere than on Linux, a child ends when it next finds its channel closed."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        # Losing a worker costs a moment, the fork server a rebuild, and a trainer its run.
+        with contextlib.suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text(str(oom_score))
+    if os.getppid() != parent:
+        os._exit(1)
+
+
 def run_in_subprocess(work: Callable[[], T], needed: bool = True) -> T:
-    """The result of `work()`, or its `ServerError`."""
+    """The result of `work()`, or its `ServerError`.
+
+    The fork server must have no threads, and fsspec and pyarrow both start some that cannot be stopped.
+    """
     if _is_child or not needed:
         return work()
     parent, (reading, writing) = os.getpid(), os.pipe()

@@ -1,29 +1,17 @@
-"""Whether a peer's greeting or request can be served."""
-
-from collections.abc import Collection
+"""Whether a request can be served."""
 
 import numpy as np
 
-from loader_protocol.messages import MAX_BATCH, MAX_INDEX, MAX_PENDING, DatasetInfo, Hello, Refusal, Request
+from loader_protocol.messages import MAX_BATCH, MAX_INDEX, MAX_PENDING, Refusal, Request
 from loader_server.server.state import Client
 from loader_server.workers.messages import INDEX_BITS
 
 
-def has_room(trainer: str, clients: Collection[Client], max_clients: int, lanes: int) -> bool:
-    trainers = {trainer, *(client.trainer for client in clients)}
-    return len(trainers) <= max_clients and len(clients) < max_clients * lanes
-
-
-def choose_dataset(hello: Hello, names: Collection[str]) -> str | Refusal:
-    if hello.dataset is None and len(names) > 1:
-        return Refusal("dataset", f"The server has several datasets, so name one: {', '.join(names)}.")
-    return next(iter(names)) if hello.dataset is None else hello.dataset[:1000]
-
-
-def read_keys(request: Request, client: Client, info: DatasetInfo) -> list[int] | Refusal:
+def read_keys(request: Request, client: Client) -> list[int] | Refusal:
     def refusal(problem: str) -> Refusal:
         return Refusal("invalid", f"The server refuses a request: {problem}.", request.id)
 
+    info = client.summary.info
     count, odd = divmod(len(request.positions), 8)
     if odd or not 0 < count <= MAX_BATCH or len(request.indices) != len(request.positions):
         return refusal(f"it must hold 1 to {MAX_BATCH:,} positions, and as many indices")

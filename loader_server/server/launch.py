@@ -3,16 +3,15 @@
 import atexit
 import dataclasses
 import os
-import pickle
 import shutil
 import subprocess
 import sys
 import tempfile
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, Self
 
 from loader_protocol.addresses import SOCKET_DIR_VARIABLE
-from loader_protocol.report import Report
 from loader_server.config.model import Config
 from loader_server.config.reader import ConfigSource, read_config
 from loader_server.errors import ServerError
@@ -44,22 +43,21 @@ class Server:
         parent = Path(os.environ.get(SOCKET_DIR_VARIABLE) or "/tmp").expanduser()
         parent.mkdir(parents=True, exist_ok=True)
         self.socket_dir = Path(tempfile.mkdtemp(prefix="loader-", dir=parent.absolute()))
-        reading, writing = os.pipe()
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "loader_server.server.child", str(self._owner), str(writing)],
-            stdin=subprocess.PIPE,
-            pass_fds=[writing],
-            start_new_session=True,
-            # The user's modules should be as importable there as they are here.
-            env={
-                **os.environ,
-                "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
-            },
-        )
-        os.close(writing)
+        # The user's modules should be as importable there as they are here.
+        path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+        ours, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "loader_server.server.running", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+                env={**os.environ, "PYTHONPATH": path},
+            )
         atexit.register(self.close)
         try:
-            self.addresses = self._await_ready(config, reading).addresses
+            with ours:
+                self.addresses = self._await_ready(config, ours)
         except BaseException:
             self.close()
             raise
@@ -91,17 +89,12 @@ class Server:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _await_ready(self, config: Config, reading: int) -> Report:
-        assert self._process.stdin
-        with os.fdopen(reading, "rb") as answer:
-            try:
-                with self._process.stdin as orders:
-                    pickle.dump((config, self.socket_dir), orders)
-                outcome: Report | ServerError = pickle.load(answer)
-            except (EOFError, BrokenPipeError):
-                outcome = ServerError(
-                    f"The server ended with status {self._process.wait()} before it was ready."
-                )
+    def _await_ready(self, config: Config, pipe: Connection) -> list[str]:
+        try:
+            pipe.send((config, self.socket_dir, self._owner))
+            outcome: list[str] | ServerError = pipe.recv()
+        except (EOFError, ConnectionError):
+            outcome = ServerError(f"The server ended with status {self._process.wait()} before it was ready.")
         if isinstance(outcome, ServerError):
             raise outcome
         return outcome

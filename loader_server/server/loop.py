@@ -5,14 +5,12 @@ import math
 import socket
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
 
 import zmq
 
 from loader_protocol.addresses import ENCRYPTED
-from loader_protocol.codec import ProtocolError, decode_from_client
 from loader_protocol.keys import ensure_key, key_path
 from loader_protocol.messages import (
     BEAT_SECONDS,
@@ -27,15 +25,15 @@ from loader_protocol.messages import (
     Request,
     Status,
     Welcome,
-)  # fmt: skip
+)
 from loader_protocol.report import DatasetReport, Report, TrainerReport
 from loader_protocol.text import suggest
 from loader_server.config.model import Config
 from loader_server.pipeline.results import Inspected
 from loader_server.runtime.logs import log
-from loader_server.server.checks import choose_dataset, has_room, read_keys
+from loader_server.server.checks import read_keys
 from loader_server.server.dispatcher import Dispatcher
-from loader_server.server.greetings import Greetings
+from loader_server.server.handshakes import Handshakes
 from loader_server.server.scheduler import Reply
 from loader_server.server.sockets import Peer, Sockets
 from loader_server.server.state import Client
@@ -59,14 +57,15 @@ class ServerLoop:
         key = ensure_key(key_path(settings.key_file)) if encrypted else None
         self._config = config
         self._lanes = min(_MAX_LANES, math.ceil(workers / _WORKERS_PER_LANE))
-        self._sockets = Sockets(local, settings.address, key, 1 + math.ceil(workers / _WORKERS_PER_IO_THREAD))
+        io_threads = 1 + math.ceil(workers / _WORKERS_PER_IO_THREAD)
+        self._sockets = Sockets(local, settings.address, key, io_threads, self._dismiss)
         self._dispatcher = Dispatcher(config, workers)
         self._pool = self._dispatcher.pool
         self._scheduler = self._dispatcher.scheduler
         self._clients: dict[Peer, Client] = {}
         self._peers: dict[Client, Peer] = {}
         self._leaving: dict[Client, deque[tuple[Reply, list[zmq.MessageTracker]]]] = {}
-        self._greetings = Greetings(self._dispatcher.pool, self._inspected)
+        self._handshakes = Handshakes(self._pool, self._inspected)
         self._delivered = 0
         self._began = time.monotonic()
         self._ready = False
@@ -77,18 +76,21 @@ class ServerLoop:
         next_beat = time.monotonic()
         notice = _FIRST_NOTICE_SECONDS
         while True:
-            sources = self._poll()
+            watched = [(each, zmq.POLLIN) for each in self._sockets.sockets] + pool.watched
+            ready = dict(zmq.zmq_poll(watched, _SENDING_MS if self._leaving else _IDLE_MS))
             if stopped():  # SLURM and systemd signal the workers too, and those deaths are no news.
                 return
             now = time.monotonic()
-            pool.advance(sources)
+            pool.advance(ready)
             if pool.lost:
-                self._lost_datasets(pool.lost)
-            self._read(sources)
+                self._dismiss_clients_of(pool.lost)
+            for source in self._sockets.sockets:
+                if source in ready:
+                    self._sockets.answer(source, self._handle)
             self._collect_sent()
-            self._greetings.hand_out()
-            self._dispatcher.hand_out()
-            self._send_replies()
+            self._handshakes.hand_out()
+            for reply in self._dispatcher.hand_out():
+                self._send_reply(reply)
             if not self._ready and len(pool.pids) == pool.balancer.size:
                 self._ready = True
                 on_ready(self.report())
@@ -101,7 +103,7 @@ class ServerLoop:
                 self._dispatcher.tidy(self._clients.values())
 
     def close(self) -> None:
-        self._dispatcher.pool.close()
+        self._pool.close()
         self._sockets.close()
 
     def report(self) -> Report:
@@ -115,18 +117,18 @@ class ServerLoop:
             ready=self._ready,
             addresses=self._sockets.addresses,
             members=[],
-            loaders=dispatcher.pool.pids,
-            restarts=dispatcher.pool.restarts,
+            loaders=self._pool.pids,
+            restarts=self._pool.restarts,
             busy=dispatcher.busy,
             cpu=dispatcher.cpu,
             made=dispatcher.made,
             delivered=self._delivered + sum(client.delivered for client in self._clients.values()),
-            window_used=dispatcher.window.used,
-            window_limit=dispatcher.window.limit,
-            cache=dataclasses.replace(dispatcher.cache, **dispatcher.pool.cache._asdict()),
+            window_used=self._scheduler.window.used,
+            window_limit=self._scheduler.window.limit,
+            cache=dataclasses.replace(dispatcher.cache, **self._pool.cache._asdict()),
             datasets=[
-                DatasetReport(n, o.info.size, dispatcher.bad.count(n))
-                for n, o in self._pool.summaries.items()
+                DatasetReport(name, summary.info.size, dispatcher.bad.count(name))
+                for name, summary in self._pool.summaries.items()
             ],
             trainers=[_report_trainer(lanes) for lanes in trainers.values()],
         )
@@ -134,34 +136,16 @@ class ServerLoop:
     def _beat(self) -> None:
         """A send is also the only way to learn that a peer has gone."""
         for peer in list(self._clients):
-            self._send(peer, Beat())
-
-    def _poll(self) -> list[Any]:
-        watched = [(each, zmq.POLLIN) for each in self._sockets.sockets] + self._pool.watched
-        return [source for source, _ in zmq.zmq_poll(watched, _SENDING_MS if self._leaving else _IDLE_MS)]
-
-    def _read(self, sources: list[Any]) -> None:
-        for source in sources:
-            if isinstance(source, int):
-                continue
-            for peer, frames in self._sockets.receive(source):
-                try:
-                    answer = self._handle(peer, decode_from_client(frames))
-                except ProtocolError as error:
-                    answer = Refusal("invalid", str(error))
-                if answer:
-                    self._send(peer, answer)
+            self._sockets.send(peer, Beat())
 
     def _handle(self, peer: Peer, message: FromClient) -> Message | None:
         client = self._clients.get(peer)
         match message:
             case Request() if client:
-                summary = self._pool.summaries[client.dataset]
-                keys = read_keys(message, client, summary.info)
+                keys = read_keys(message, client)
                 if isinstance(keys, Refusal):
                     return keys
-                client.waited = message.waited if 0 <= message.waited < math.inf else 0.0
-                self._scheduler.request(client, summary, message, keys)
+                self._scheduler.request(client, message, keys)
             case Confirm(number) if client:
                 self._scheduler.confirm(client, number)
             case Cancel(number) if client:
@@ -180,76 +164,70 @@ class ServerLoop:
         self._dismiss(peer)
         if not self._ready:
             return Refusal("wait", "the server is still building its index")
-        if refusal := self._turn_away(hello.trainer[:_NAME_LENGTH]):
+        if refusal := self._refuse_if_full(hello):
             return refusal
-        name = choose_dataset(hello, self._pool.summaries)
-        if isinstance(name, Refusal):
-            return name
-        self._sockets.widen(peer)
+        names = list(self._pool.summaries)
+        if hello.dataset is None and len(names) > 1:
+            return Refusal("dataset", f"The server has several datasets, so name one: {', '.join(names)}.")
+        name = names[0] if hello.dataset is None else hello.dataset[:1000]
+        self._sockets.enlarge_buffer(peer)
         if hello.returning:
             return self._admit(peer, hello, name, "")
-        if not self._dispatcher.pool.built:
+        if not self._pool.built:
             return Refusal("wait", "the server is building its datasets again")
-        return self._greetings.add(peer, hello, name)
+        return self._handshakes.add(peer, hello, name)
 
     def _inspected(self, peer: Peer, hello: Hello, name: str, found: Inspected) -> None:
         stale = Refusal("stale", f"{found.edit} Restart the server.") if found.edit else None
-        refusal = stale or self._turn_away(hello.trainer[:_NAME_LENGTH])
-        self._send(peer, refusal or self._admit(peer, hello, name, found.warning))
+        refusal = stale or self._refuse_if_full(hello)
+        self._sockets.send(peer, refusal or self._admit(peer, hello, name, found.warning))
 
     def _admit(self, peer: Peer, hello: Hello, name: str, warning: str) -> Message:
-        dispatcher = self._dispatcher
-        if name not in self._pool.summaries:
-            return Refusal(
-                "dataset", f"The server has no dataset {name!r:.100}. {suggest(name, self._pool.summaries)}"
-            )
+        summaries = self._pool.summaries
+        if name not in summaries:
+            return Refusal("dataset", f"The server has no dataset {name!r:.100}. {suggest(name, summaries)}")
         if name in self._pool.lost:
             return Refusal("stale", self._pool.lost[name])
         allowance = self._config.settings.client_allowance // self._lanes
-        client = self._clients[peer] = Client(hello.trainer[:_NAME_LENGTH], name, allowance)
+        client = self._clients[peer] = Client(hello.trainer[:_NAME_LENGTH], name, summaries[name], allowance)
         self._peers[client] = peer
-        variables, loaders = self._config.variables.get(name, {}), dispatcher.pool.balancer.size
-        return Welcome(
-            self._pool.summaries[name].info, loaders, self._lanes, variables=variables, warning=warning
-        )
+        variables, workers = self._config.variables.get(name, {}), self._pool.balancer.size
+        return Welcome(summaries[name].info, workers, self._lanes, variables=variables, warning=warning)
 
-    def _turn_away(self, trainer: str) -> Refusal | None:
+    def _refuse_if_full(self, hello: Hello) -> Refusal | None:
         most = self._config.settings.max_clients
+
+        def has_room(clients: Collection[Client]) -> bool:
+            trainers = {hello.trainer[:_NAME_LENGTH], *(client.trainer for client in clients)}
+            return len(trainers) <= most and len(clients) < most * self._lanes
+
         # A dismissed client counts until its replies have left, since they hold memory.
-        if has_room(trainer, self._peers.keys() | self._leaving.keys(), most, self._lanes):
+        if has_room(self._peers.keys() | self._leaving.keys()):
             return None
         self._beat()
-        if has_room(trainer, self._peers, most, self._lanes):
+        if has_room(self._peers):
             return Refusal(
                 "wait", "the server is at max_clients until a trainer that has left is cleared away"
             )
         return Refusal("full", f"The server has {most} trainer(s), the most allowed. Raise max_clients.")
 
     def _dismiss(self, peer: Peer) -> None:
-        self._greetings.discard(peer)
+        self._handshakes.discard(peer)
         if client := self._clients.pop(peer, None):
             del self._peers[client]
             self._delivered += client.delivered
             self._scheduler.leave(client)
 
-    def _lost_datasets(self, reasons: dict[str, str]) -> None:
+    def _dismiss_clients_of(self, reasons: dict[str, str]) -> None:
         for peer, client in list(self._clients.items()):
             if client.dataset in reasons:
-                self._send(peer, Refusal("stale", reasons[client.dataset]))
+                self._sockets.send(peer, Refusal("stale", reasons[client.dataset]))
                 self._dismiss(peer)
 
-    def _send(self, peer: Peer, message: Message) -> list[zmq.MessageTracker]:
-        trackers = self._sockets.send(peer, message)
-        if trackers is None:
-            self._dismiss(peer)
-        return trackers or []
-
-    def _send_replies(self) -> None:
-        replies, self._scheduler.replies = self._scheduler.replies, []
-        for reply in replies:
-            client = reply.job.client
-            trackers = self._send(self._peers[client], reply.message) if client in self._peers else []
-            self._leaving.setdefault(client, deque()).append((reply, trackers))
+    def _send_reply(self, reply: Reply) -> None:
+        client = reply.job.client
+        trackers = self._sockets.send(self._peers[client], reply.message) if client in self._peers else []
+        self._leaving.setdefault(client, deque()).append((reply, trackers))
 
     def _collect_sent(self) -> None:
         """Return the credit of replies whose frames ZeroMQ has let go of."""
@@ -262,9 +240,9 @@ class ServerLoop:
 
 def _report_trainer(lanes: list[Client]) -> TrainerReport:
     first = lanes[0]
-    epoch, position = divmod(first.cursor, first.group.size) if first.group else (0, 0)
-    delivered, shared, held = (
-        sum(getattr(lane, name) for lane in lanes) for name in ("delivered", "shared", "held")
-    )
+    epoch, position = divmod(first.cursor, first.summary.info.size)
+    delivered = sum(lane.delivered for lane in lanes)
+    shared = sum(lane.shared for lane in lanes)
+    held = sum(lane.held for lane in lanes)
     waited = max(lane.waited for lane in lanes)
     return TrainerReport(first.trainer, first.dataset, epoch, position, delivered, shared, waited, held)

@@ -1,16 +1,31 @@
-"""Runs a server in this process until a signal, or its owner's death, stops it."""
+"""Runs a server in this process until a signal, or its owner's death, stops it.
+
+As a program, it is the process behind `loader_server.start`: it gets its config through a pipe.
+"""
 
 import contextlib
 import os
+import shutil
 import signal
+import sys
 from collections.abc import Callable
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 from loader_protocol.addresses import AccessError, local_socket
 from loader_protocol.report import Report
 from loader_server.config.model import Config
 from loader_server.errors import ServerError
+from loader_server.runtime.logs import log_to_stderr
 from loader_server.server.loop import ServerLoop
+
+
+def catch_stop_signals() -> list[int]:
+    """The list that SIGINT and SIGTERM are added to from here on."""
+    caught: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, frame: caught.append(number))
+    return caught
 
 
 def run_server(
@@ -19,18 +34,31 @@ def run_server(
     socket_dir: Path | None = None,
     owner: int | None = None,
 ) -> None:
-    caught: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda number, frame: caught.append(number))
+    caught = catch_stop_signals()
     try:
-        front = ServerLoop(config, local_socket(config.path or config.base, socket_dir))
+        loop = ServerLoop(config, local_socket(config.path or config.base, socket_dir))
     except AccessError as error:
         raise ServerError(str(error)) from None
-    with contextlib.closing(front):
-        front.serve(lambda: bool(caught) or (owner is not None and os.getppid() != owner), on_ready)
+    with contextlib.closing(loop):
+        loop.serve(lambda: bool(caught) or (owner is not None and os.getppid() != owner), on_ready)
 
 
 def ready_line(report: Report) -> str:
     datasets = ", ".join(f"{dataset.name} ({dataset.size:,} samples)" for dataset in report.datasets)
-    loaders = f"{len(report.loaders)} worker{'s' * (len(report.loaders) != 1)}"
-    return f"loader-server ready at {' and '.join(report.addresses)}: {datasets}; {loaders}"
+    workers = f"{len(report.loaders)} worker{'s' * (len(report.loaders) != 1)}"
+    return f"loader-server ready at {' and '.join(report.addresses)}: {datasets}; {workers}"
+
+
+def _main(pipe: Connection) -> None:
+    log_to_stderr()
+    config, socket_dir, owner = pipe.recv()
+    try:
+        run_server(config, lambda report: pipe.send(report.addresses), socket_dir, owner)
+    except ServerError as error:
+        pipe.send(error)
+    finally:
+        shutil.rmtree(socket_dir, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    _main(Connection(int(sys.argv[1])))

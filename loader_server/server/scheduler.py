@@ -1,9 +1,11 @@
-"""Decides what is made next and when a request is answered. It does no I/O and reads no clock.
+"""Decides what is computed next and when a request is answered. It does no I/O and reads no clock.
+
+Its public methods are events, and `instructions` gives what must then be done.
 
 - A request is planned from its first key to its last. A key that some chunk already holds, finished or not,
   is attached; others are cut into a new chunk only when a worker is free. So equal requests merge, and a
   request that is cancelled has queued nothing.
-- The client that has had the least worker time, failed work included, goes next. Guesses go last.
+- The client that has had the least worker time, failed work included, goes next. Speculative requests go last.
 - A client is planned for only while it has credit, or has nothing else on the way. So it holds at most its
   allowance and one batch.
 - `pass_count` rises whenever a client starts an epoch. A chunk from before that serves the client only once a
@@ -12,33 +14,58 @@
 """
 
 import bisect
+import math
 from array import array
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
 from loader_protocol.messages import Batch, Refusal, RefusalCode, Request
 from loader_protocol.samples import Run
-from loader_server.pipeline.results import DatasetSummary
-from loader_server.server.chunking import next_keys
 from loader_server.server.state import Chunk, Client, Cost, Group, Job, Span
 from loader_server.server.window import Window
-from loader_server.workers.messages import INDEX_MASK
+from loader_server.workers.messages import INDEX_MASK, Done
+
+_CHUNK_SECONDS = 0.1
+"""Long enough that the server's cost for a chunk is small, and short enough to keep trainers' turns fair."""
+_CHUNK_BYTES = 16 << 20
+_CHUNK_SAMPLES = 4096
+
+
+class Compute(NamedTuple):
+    """Answered by `finish` or `lose`."""
+
+    chunk: Chunk
+
+
+class Verify(NamedTuple):
+    """Check finished chunks against their files, for this client. Each is answered by `verified`."""
+
+    client: Client
+    chunks: list[Chunk]
+    pass_count: int
 
 
 class Reply(NamedTuple):
+    """Answered by `sent`, once the message has left the process."""
+
     job: Job
     message: Batch | Refusal
 
 
+class Free(NamedTuple):
+    """Nothing will read the chunk's samples again."""
+
+    chunk: Chunk
+
+
 class Scheduler:
-    def __init__(self, window: Window, workers: int, max_batch_bytes: int) -> None:
-        self.replies: list[Reply] = []
-        """For the caller to send, and to pass to `sent` once each has left the process."""
-        self.pass_count = 0
-        self._doubted: dict[Chunk, None] = {}
-        """Finished chunks that wait to be checked against their files."""
-        self._window = window
+    def __init__(self, window_bytes: int, workers: int, max_batch_bytes: int) -> None:
+        self._instructions: deque[Compute | Reply | Free] = deque()
+        self.window = Window(window_bytes, lambda chunk: self._instructions.append(Free(chunk)))
+        self._pass_count = 0
+        self._unverified: list[Chunk] = []
         self._workers = workers
         self._max_batch_bytes = max_batch_bytes
         self._groups: dict[tuple[str, int], Group] = {}
@@ -46,12 +73,14 @@ class Scheduler:
         self._asking: dict[Client, None] = {}
         self._clock = 0.0
 
-    def request(self, client: Client, summary: DatasetSummary, request: Request, keys: list[int]) -> None:
-        epoch, key, was_guess = client.latest
-        if request.epoch != epoch or keys[0] <= key or (was_guess and not request.guess):
-            client.pass_count = self.pass_count = self.pass_count + 1
+    def request(self, client: Client, request: Request, keys: list[int]) -> None:
+        epoch, key, was_speculative = client.latest
+        if request.epoch != epoch or keys[0] <= key or (was_speculative and not request.guess):
+            self._pass_count += 1
+            client.pass_count = self._pass_count
         client.latest = request.epoch, keys[0], request.guess
-        group = self._group(client, summary, request)
+        client.waited = request.waited if 0 <= request.waited < math.inf else 0.0
+        group = self._group(client, request)
         job = Job(
             client, request.id, group, request.epoch, keys, request.guess, request.order, client.pass_count
         )
@@ -64,7 +93,7 @@ class Scheduler:
 
     def confirm(self, client: Client, number: int) -> None:
         if job := client.jobs.get(number):
-            job.guess = False
+            job.speculative = False
 
     def cancel(self, client: Client, number: int) -> None:
         if job := client.jobs.get(number):
@@ -77,75 +106,90 @@ class Scheduler:
         self._asking.pop(client, None)
         self._quit_group(client)
 
-    def plan(self, room: Callable[[Job], int]) -> Chunk | None:
-        """Attach all that can be, and cut the next chunk. `room` says how many workers are free for a job."""
-        wanting = [job for client in list(self._asking) if (job := self._advance(client))]
-        for job in sorted(wanting, key=lambda job: (job.guess, job.client.spent)):
-            if free := room(job):
-                return self._cut(job, next_keys(job, self._workers, free))
-        return None
+    def resize_window(self, limit: int) -> None:
+        self.window.resize(limit)
 
-    def finish(
-        self, chunk: Chunk, runs: list[Run], errors: dict[int, str], size: int, seconds: float
-    ) -> None:
-        underpaid = size - chunk.size
-        chunk.runs, chunk.errors, chunk.size = runs, errors, size
+    def instructions(self, room: Callable[[Job], int]) -> Iterator[Compute | Verify | Reply | Free]:
+        """`room` says how many workers are free for a job, once the instructions so far have been followed."""
+        more = True
+        while more:
+            more = self._plan(room)
+            while self._instructions:
+                yield self._instructions.popleft()
+        by_client: dict[Client, list[Chunk]] = {}
+        for chunk in self._unverified:
+            by_client.setdefault(chunk.waiters[0].client if chunk.waiters else chunk.payer, []).append(chunk)
+        self._unverified.clear()
+        for client, chunks in by_client.items():
+            yield Verify(client, chunks, self._pass_count)
+
+    def finish(self, chunk: Chunk, done: Done, runs: list[Run], errors: dict[int, str]) -> None:
+        underpaid = done.size - chunk.size
+        chunk.runs, chunk.errors = runs, errors
+        chunk.size, chunk.cached, chunk.basis = done.size, done.cached, done.basis
         chunk.starts = list(accumulate((run.count for run in runs[:-1]), initial=0))
-        chunk.payer.spent += seconds - chunk.paid
-        for key in chunk.keys if chunk.group.strikes else ():
-            chunk.group.strikes.pop((chunk.epoch, key), None)
-        if bad := [
-            chunk.keys[row] & INDEX_MASK for row, run in zip(chunk.starts, runs, strict=True) if run.bad
-        ]:
+        chunk.payer.spent += done.seconds - chunk.paid
+        bad = [chunk.keys[row] & INDEX_MASK for row, run in zip(chunk.starts, runs, strict=True) if run.bad]
+        good = len(chunk.keys) - len(bad)
+        chunk.group.cost.learn(done.seconds / len(chunk.keys), math.ceil(done.size / good) if good else None)
+        for key in chunk.keys if chunk.group.faults else ():
+            chunk.group.faults.pop((chunk.epoch, key), None)
+        if bad:
             for client in chunk.group.members:
-                client.bad_news.update(bad)
+                client.unreported_bad.update(bad)
         if errors:  # The file may be mended before it is next asked for.
-            self._window.unlist(chunk)
+            self.window.unlist(chunk)
         for job in chunk.waiters:
             job.charge(underpaid)
-        self._window.pin(chunk)
+        self.window.pin(chunk)
         self._serve_waiters(chunk)
-        self._window.unpin(chunk)
+        self.window.unpin(chunk)
 
     def lose(self, chunk: Chunk, fault: str, seconds: float) -> None:
         chunk.payer.spent += seconds - chunk.paid
-        strikes = chunk.group.strikes
+        faults = chunk.group.faults
         for key in chunk.keys if fault else ():
-            strikes[chunk.epoch, key] = (strikes.get((chunk.epoch, key), (0, ""))[0] + 1, fault)
+            count, _ = faults.get((chunk.epoch, key), (0, ""))
+            faults[chunk.epoch, key] = count + 1, fault
         self._plan_again(chunk)
-        self._window.drop(chunk)
+        self.window.drop(chunk)
 
-    def take_doubted(self) -> list[Chunk]:
-        """The chunks that a worker must now check against their files, and then pass to `rechecked`."""
-        chunks, self._doubted = list(self._doubted), {}
-        return chunks
-
-    def rechecked(self, chunk: Chunk, pass_count: int, current: bool) -> None:
-        chunk.rechecking = False
-        if current:
+    def verified(self, chunk: Chunk, pass_count: int, current: bool) -> None:
+        chunk.verifying = False
+        if current and not chunk.errors:
             chunk.pass_count = pass_count
             self._serve_waiters(chunk)
         else:
             chunk.outdated = True
-            self._window.unlist(chunk)
+            self.window.unlist(chunk)
             self._plan_again(chunk)
-        self._window.unpin(chunk)
+        self.window.unpin(chunk)
 
     def sent(self, reply: Reply) -> None:
         reply.job.client.unsent -= 1
         self._release(reply.job)
+
+    def _plan(self, room: Callable[[Job], int]) -> bool:
+        """Attach all that can be, and cut the next chunk. False if there is none to cut."""
+        wanting = [job for client in list(self._asking) if (job := self._advance(client))]
+        for job in sorted(wanting, key=lambda job: (job.speculative, job.client.spent)):
+            if free := room(job):
+                self._cut(job, _next_keys(job, self._workers, free))
+                return True
+        return False
 
     def _serve_waiters(self, chunk: Chunk) -> None:
         for job in [job for job in chunk.waiters if job.pass_count <= chunk.pass_count]:
             chunk.waiters.remove(job)
             job.unfinished -= 1
             self._conclude(job, chunk)
-        self._doubt(chunk)
+        self._verify_if_awaited(chunk)
 
-    def _doubt(self, chunk: Chunk) -> None:
-        if chunk.waiters and not chunk.rechecking:
-            self._window.pin(chunk)
-            chunk.rechecking, self._doubted[chunk] = True, None
+    def _verify_if_awaited(self, chunk: Chunk) -> None:
+        if chunk.waiters and not chunk.verifying:
+            self.window.pin(chunk)
+            chunk.verifying = True
+            self._unverified.append(chunk)
 
     def _plan_again(self, chunk: Chunk) -> None:
         for job in list(chunk.waiters):
@@ -153,15 +197,15 @@ class Scheduler:
             job.client.unplanned = [j for j in job.client.jobs.values() if j.planned < len(j.keys)]
             self._asking[job.client] = None
 
-    def _group(self, client: Client, summary: DatasetSummary, request: Request) -> Group:
-        name = summary.info.name
-        group = None if request.field else self._groups.get((name, request.seed))
+    def _group(self, client: Client, request: Request) -> Group:
+        identity = client.summary.identity
+        group = None if request.field else self._groups.get((identity, request.seed))
         if group is None:
-            cost = self._costs.setdefault((name, request.field), Cost())
-            group = Group(name, request.field, request.seed, summary.info.size, summary.min_chunk, cost)
+            cost = self._costs.setdefault((identity, request.field), Cost())
+            group = Group(client.summary, request.field, request.seed, cost)
         if not request.field and group is not client.group:
             self._quit_group(client)
-            self._groups[name, request.seed] = client.group = group
+            self._groups[identity, request.seed] = client.group = group
             group.members.add(client)
         return group
 
@@ -170,13 +214,13 @@ class Scheduler:
             client.group = None
             group.members.remove(client)
             if not group.members:
-                del self._groups[group.dataset, group.seed]
-                self._window.forget(group)
+                del self._groups[group.summary.identity, group.seed]
+                self.window.forget(group)
 
     def _advance(self, client: Client) -> Job | None:
         """Attach existing chunks to the client's jobs, and give the job that needs a new one."""
         while client.unplanned:
-            job = min(client.unplanned, key=lambda job: job.guess)
+            job = min(client.unplanned, key=lambda job: job.speculative)
             if client.held >= client.allowance:
                 if client.unsent or len(client.jobs) > len(client.unplanned):
                     return None
@@ -194,28 +238,28 @@ class Scheduler:
         del self._asking[client]
         return None
 
-    def _cut(self, job: Job, keys: list[int]) -> Chunk:
+    def _cut(self, job: Job, keys: list[int]) -> None:
         group = job.group
         size, seconds = group.cost.size * len(keys), group.cost.seconds * len(keys)
         chunk = Chunk(
-            group, job.epoch, keys, size, job.token, job.client, seconds, self.pass_count, job.order
+            group, job.epoch, keys, size, job.token, job.client, seconds, self._pass_count, job.order
         )
         group.tables.setdefault(job.epoch, {}).update(dict.fromkeys(keys, chunk))
-        if not job.guess:
+        if not job.speculative:
             self._clock = job.client.spent
         job.client.spent += seconds
         self._attach(job, chunk)
-        return chunk
+        self._instructions.append(Compute(chunk))
 
     def _attach(self, job: Job, chunk: Chunk) -> None:
         start = bisect.bisect_left(chunk.keys, job.keys[job.planned])
         ours = job.keys[job.planned : job.planned + len(chunk.keys) - start]
         theirs = chunk.keys[start : start + len(ours)]
-        count = (
-            len(ours) if ours == theirs else [a == b for a, b in zip(ours, theirs, strict=True)].index(False)
-        )
+        count = len(ours)
+        if ours != theirs:
+            count = next(row for row in range(count) if ours[row] != theirs[row])
         if chunk not in job.chunks:
-            self._window.pin(chunk)
+            self.window.pin(chunk)
             job.chunks[chunk] = None
             job.charge(chunk.size)
             if chunk.runs is None or chunk.pass_count < job.pass_count:
@@ -228,7 +272,7 @@ class Scheduler:
         if job not in chunk.waiters:
             self._conclude(job, chunk)
         elif chunk.runs is not None:
-            self._doubt(chunk)
+            self._verify_if_awaited(chunk)
 
     def _conclude(self, job: Job, chunk: Chunk) -> None:
         """Answer the job if this finished chunk fails or completes it."""
@@ -241,9 +285,11 @@ class Scheduler:
             if not job.group.field_name:
                 job.client.delivered += len(job.keys)
                 job.client.shared += shared
-            runs, news = [run for span in job.spans for run in _runs(span)], b""
-            if job.client.bad_news and any(run.bad for run in runs):
-                news, job.client.bad_news = array("q", sorted(job.client.bad_news)).tobytes(), set()
+            runs = [run for span in job.spans for run in _runs(span)]
+            news = b""
+            if job.client.unreported_bad and any(run.bad for run in runs):
+                news = array("q", sorted(job.client.unreported_bad)).tobytes()
+                job.client.unreported_bad.clear()
             self._reply(job, Batch(job.id, runs, shared, news))
 
     def _refuse(self, job: Job, code: RefusalCode, message: str) -> None:
@@ -253,7 +299,7 @@ class Scheduler:
     def _reply(self, job: Job, message: Batch | Refusal) -> None:
         self._retire(job)
         job.client.unsent += 1
-        self.replies.append(Reply(job, message))
+        self._instructions.append(Reply(job, message))
 
     def _retire(self, job: Job) -> None:
         client = job.client
@@ -261,7 +307,7 @@ class Scheduler:
         if job in client.unplanned:
             client.unplanned.remove(job)
         if job.group is client.group:
-            client.cursor = job.group.moment(job.epoch, job.keys[-1]) + 1
+            client.cursor = job.group.offset(job.epoch, job.keys[-1]) + 1
             self._move_cursor(client)
 
     def _release(self, job: Job) -> None:
@@ -271,12 +317,32 @@ class Scheduler:
         for chunk in chunks:
             if job in chunk.waiters:
                 chunk.waiters.remove(job)
-            self._window.unpin(chunk)
+            self.window.unpin(chunk)
 
     @staticmethod
     def _move_cursor(client: Client) -> None:
         if job := next((job for job in client.jobs.values() if job.group is client.group), None):
-            client.cursor = job.group.moment(job.epoch, job.keys[0])
+            client.cursor = job.group.offset(job.epoch, job.keys[0])
+
+
+def _next_keys(job: Job, workers: int, idle_workers: int) -> list[int]:
+    """The job's next keys that nobody is computing. Its first unplanned key must be one."""
+    group, remaining = job.group, len(job.keys) - job.planned
+    most = 1
+    if (cost := group.cost).seconds:
+        spread = math.ceil(len(job.keys) * job.client.depth / (2 * workers))  # Two chunks for each worker.
+        affordable = max(group.summary.min_chunk, min(spread, int(_CHUNK_SECONDS / cost.seconds)))
+        most = max(1, min(affordable, _CHUNK_BYTES // max(1, cost.size), _CHUNK_SAMPLES))
+    pieces = max(math.ceil(remaining / most), idle_workers)
+    keys = job.keys[job.planned : job.planned + math.ceil(remaining / pieces)]
+    table = group.tables.get(job.epoch, {})
+    if not table.keys().isdisjoint(keys):
+        keys = keys[: next(row for row, key in enumerate(keys) if key in table)]
+    # A key that a worker was lost on goes alone, so that the next loss points at one sample.
+    for row, key in enumerate(keys if group.faults else ()):
+        if (job.epoch, key) in group.faults:
+            return keys[: max(1, row)]
+    return keys
 
 
 def _runs(span: Span) -> list[Run]:

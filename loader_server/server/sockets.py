@@ -1,20 +1,20 @@
-"""The server's ZeroMQ sockets: who may connect, and sending without ever blocking."""
+"""The server's ZeroMQ sockets: who may connect, answering what arrives, and sending without ever blocking."""
 
 import contextlib
 import fcntl
 import ipaddress
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 import zmq
 
 from loader_protocol.addresses import ENCRYPTED, LOCAL, endpoint
-from loader_protocol.codec import encode
+from loader_protocol.codec import ProtocolError, decode_from_client, encode
 from loader_protocol.keys import Key
-from loader_protocol.messages import MAX_PENDING, MAX_REQUEST_BYTES, Message
+from loader_protocol.messages import MAX_PENDING, MAX_REQUEST_BYTES, FromClient, Message, Refusal
 from loader_server.errors import ServerError
 from loader_server.runtime import machine
 from loader_server.runtime.logs import log
@@ -30,10 +30,19 @@ class Peer(NamedTuple):
 
 
 class Sockets:
-    def __init__(self, local: Path, address: str | None, key: Key | None, io_threads: int) -> None:
+    def __init__(
+        self,
+        local: Path,
+        address: str | None,
+        key: Key | None,
+        io_threads: int,
+        on_gone: Callable[[Peer], None],
+    ) -> None:
+        """`on_gone` is called when a send finds that its peer has left or has stopped reading."""
         machine.check_limits()  # ZeroMQ aborts the process if it cannot have a thread or a descriptor.
         self.addresses = [f"{LOCAL}{local}"]
         self._key = key
+        self._on_gone = on_gone
         self._latest = zmq.Frame()
         with contextlib.ExitStack() as opened:
             # Binding deletes whatever is at the path, even a live server's socket, so the lock comes first.
@@ -54,8 +63,8 @@ class Sockets:
     def sockets(self) -> list[zmq.Socket[bytes]]:
         return [*self._routers, self._authenticator]
 
-    def receive(self, source: zmq.Socket[bytes]) -> Iterator[tuple[Peer, list[bytes]]]:
-        """Some of what has arrived. One busy peer must not keep the server here."""
+    def answer(self, source: zmq.Socket[bytes], handle: Callable[[Peer, FromClient], Message | None]) -> None:
+        """Answer some of what has arrived. One busy peer must not keep the server here."""
         for _ in range(_READS_PER_TURN):
             if not int(source.get(zmq.EVENTS)) & zmq.POLLIN:
                 return
@@ -64,11 +73,17 @@ class Sockets:
             if source is self._authenticator:
                 known = self._key is not None and frames[5] == b"CURVE" and self._key.admits(frames[6])
                 source.send_multipart([*frames[:2], b"200" if known else b"400", b"", b"", b""])
-            else:
-                yield Peer(source, frames[0]), frames[1:]
+                continue
+            peer = Peer(source, frames[0])
+            try:
+                answer = handle(peer, decode_from_client(frames[1:]))
+            except ProtocolError as error:
+                answer = Refusal("invalid", str(error))
+            if answer:
+                self.send(peer, answer)
 
-    def widen(self, peer: Peer) -> None:
-        """Enlarge the send buffer of the peer whose message was received last.
+    def enlarge_buffer(self, peer: Peer) -> None:
+        """Enlarge the send buffer of the peer whose message is being handled.
 
         libzmq ignores SNDBUF on a local socket, and the default costs more context switches.
         """
@@ -80,8 +95,8 @@ class Sockets:
                 finally:
                     connection.detach()
 
-    def send(self, peer: Peer, message: Message) -> list[zmq.MessageTracker] | None:
-        """Trackers that tell when it has left, or None if the peer is gone or has stopped reading."""
+    def send(self, peer: Peer, message: Message) -> list[zmq.MessageTracker]:
+        """Gives trackers that tell when the message has left."""
         frames: list[Any] = encode(message)
         large = [len(frame) >= zmq.COPY_THRESHOLD for frame in frames]
         if len(frames) > 1 and not any(large):  # Copied frames count against the peer's credit too.
@@ -90,7 +105,8 @@ class Sockets:
         try:
             peer.socket.send(peer.identity, more)
         except zmq.ZMQError:
-            return None
+            self._on_gone(peer)
+            return []
         trackers = []
         for number, (frame, tracked) in enumerate(zip(frames, large, strict=True), start=1):
             flags = more if number < len(frames) else zmq.NOBLOCK

@@ -1,10 +1,10 @@
-"""The things that the scheduler and the window reason about."""
+"""The scheduler's state. Others may read it, but only the scheduler and its window write it."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from loader_protocol.samples import Run
-from loader_server.workers.arena import NO_SLAB
+from loader_server.pipeline.results import DatasetSummary
 from loader_server.workers.messages import INDEX_BITS
 
 _ENOUGH_CHUNKS = 8
@@ -36,28 +36,26 @@ class Cost:
 
 @dataclass(eq=False)
 class Group:
-    """The trainers that share samples: those with the same dataset and seed."""
+    """The trainers that share samples: those with the same seed, whose datasets have the same identity."""
 
-    dataset: str
+    summary: DatasetSummary
     field_name: str
     seed: int
-    size: int
-    min_chunk: int
     cost: Cost
     members: set["Client"] = field(default_factory=set)
     tables: dict[int, dict[int, "Chunk"]] = field(default_factory=dict)
     """For each epoch, the chunk that holds each key, finished or not."""
-    strikes: dict[tuple[int, int], tuple[int, str]] = field(default_factory=dict)
+    faults: dict[tuple[int, int], tuple[int, str]] = field(default_factory=dict)
     """How often a worker was lost on an epoch's key, and how it was lost last."""
 
-    def moment(self, epoch: int, key: int) -> int:
-        """A key's place in the run as a whole, in samples."""
-        return epoch * self.size + (key >> INDEX_BITS)
+    def offset(self, epoch: int, key: int) -> int:
+        """How many samples come before this key in the whole run."""
+        return epoch * self.summary.info.size + (key >> INDEX_BITS)
 
 
 @dataclass(eq=False)
 class Chunk:
-    """Samples that one worker makes in one go, and that stay or leave the window together."""
+    """Samples that one worker computes in one go, and that stay or leave the window together."""
 
     group: Group
     epoch: int
@@ -70,13 +68,12 @@ class Chunk:
     paid: float
     """The worker seconds that its payer has been charged so far."""
     pass_count: int
-    """It shows every change to its files from before this visit."""
+    """It shows every change to its files from before this value of the scheduler's pass counter."""
     order: int = 0
     basis: bytes = b""
     """Stands for the versions of those files."""
     outdated: bool = False
-    rechecking: bool = False
-    slab: slice = field(default_factory=lambda: NO_SLAB)
+    verifying: bool = False
     runs: list[Run] | None = None
     starts: list[int] = field(default_factory=list)
     """The row at which each run starts."""
@@ -104,10 +101,10 @@ class Job:
     group: Group
     epoch: int
     keys: list[int]
-    guess: bool
+    speculative: bool
     order: int
     pass_count: int
-    """Its samples must show every change to their files from before this visit."""
+    """Its samples must show every change to their files from before this value of the scheduler's pass counter."""
     token: object = field(default_factory=object)
     spans: list[Span] = field(default_factory=list)
     """Where its first `planned` keys lie."""
@@ -128,6 +125,7 @@ class Client:
 
     trainer: str
     dataset: str
+    summary: DatasetSummary
     allowance: int
     group: Group | None = None
     jobs: dict[int, Job] = field(default_factory=dict)
@@ -139,12 +137,12 @@ class Client:
     held: int = 0
     """Bytes pinned by its jobs and unsent replies: the credit that it has used."""
     cursor: int = 0
-    """The `Group.moment` of the first sample that it still needs."""
+    """The `Group.offset` of the first sample that it still needs."""
     pass_count: int = 0
-    """When it last started an epoch."""
+    """The scheduler's pass counter when this client last started an epoch."""
     latest: tuple[int, int, bool] = (-1, 0, False)
-    """The epoch, first key and `guess` of its last request."""
-    bad_news: set[int] = field(default_factory=set)
+    """The epoch and first key of its last request, and whether that was speculative."""
+    unreported_bad: set[int] = field(default_factory=set)
     """Bad samples of its group that it has not been told of."""
     spent: float = 0.0
     """Worker seconds, on the scheduler's clock."""

@@ -2,7 +2,7 @@
 
 When it is full it drops what the connected trainers will need last. Chunks that none of them needs may fill
 half of it, oldest first, since those are what a trainer that starts late will ask for. That is not done for
-samples in the memory cache: making them again costs no more than the fresh pages to keep them would.
+samples in the memory cache: computing them again costs no more than the fresh pages to keep them would.
 """
 
 import bisect
@@ -15,7 +15,7 @@ from loader_server.server.state import Chunk, Group
 
 _BOOKKEEPING_PER_KEY = 128
 _BOOKKEEPING_PER_RUN = 2048
-_RECHECKS = 4
+_REVIEWED_AT_ONCE = 4
 _SWEEP = 32
 """Ranking every chunk is slow, so one sweep frees this fraction of the window."""
 
@@ -34,33 +34,22 @@ class Window:
         self._take_out(chunk)
 
     def unpin(self, chunk: Chunk) -> None:
+        """Once nothing holds a finished chunk, it is kept or dropped."""
         chunk.pins -= 1
-        self.offer(chunk)
-
-    def offer(self, chunk: Chunk) -> None:
-        """Keep or drop a chunk, if it is finished and nothing holds it."""
         if chunk.pins or chunk.runs is None:
             return
         group = chunk.group
-        charge = (
-            chunk.size
-            + len(chunk.basis)
-            + _BOOKKEEPING_PER_KEY * len(chunk.keys)
-            + _BOOKKEEPING_PER_RUN * len(chunk.runs)
-        )
-        unwanted = chunk.cached or self.used + charge > self.limit // 2
-        if (
-            chunk.errors
-            or chunk.outdated
-            or not group.members
-            or (unwanted and _wait(chunk, _cursors(group)) == math.inf)
-        ):
+        bookkeeping = _BOOKKEEPING_PER_KEY * len(chunk.keys) + _BOOKKEEPING_PER_RUN * len(chunk.runs)
+        charge = chunk.size + len(chunk.basis) + bookkeeping
+        unusable = chunk.errors or chunk.outdated or not group.members
+        only_if_awaited = chunk.cached or self.used + charge > self.limit // 2
+        if unusable or (only_if_awaited and _distance(chunk, _cursors(group)) == math.inf):
             self.drop(chunk)
             return
         self._kept[chunk] = charge
         self.used += charge
-        self._recheck()
-        if unwanted:
+        self._drop_passed()
+        if only_if_awaited:
             self._awaited[chunk] = None
         self._sweep()
 
@@ -92,10 +81,10 @@ class Window:
         self.used -= self._kept.pop(chunk, 0)
         self._awaited.pop(chunk, None)
 
-    def _recheck(self) -> None:
+    def _drop_passed(self) -> None:
         """Another rank's chunks, and those answered out of turn, seem needed only for a moment."""
-        for chunk in list(islice(self._awaited, _RECHECKS)):
-            if _wait(chunk, _cursors(chunk.group)) == math.inf:
+        for chunk in list(islice(self._awaited, _REVIEWED_AT_ONCE)):
+            if _distance(chunk, _cursors(chunk.group)) == math.inf:
                 self.drop(chunk)
             else:
                 self._awaited.move_to_end(chunk)
@@ -105,7 +94,7 @@ class Window:
             return
         cursors = {group: _cursors(group) for group in {chunk.group for chunk in self._kept}}
         ranked = sorted(
-            self._kept, key=lambda c: (_wait(c, cursors[c.group]), c.group.moment(c.epoch, c.keys[0]))
+            self._kept, key=lambda c: (_distance(c, cursors[c.group]), c.group.offset(c.epoch, c.keys[0]))
         )
         while self.used > self.limit - self.limit // _SWEEP:
             self.drop(ranked.pop())
@@ -115,8 +104,8 @@ def _cursors(group: Group) -> list[int]:
     return sorted(client.cursor for client in group.members)
 
 
-def _wait(chunk: Chunk, cursors: list[int]) -> float:
+def _distance(chunk: Chunk, cursors: list[int]) -> float:
     """How many samples the nearest trainer behind the chunk has to go before it is through with it."""
-    end = chunk.group.moment(chunk.epoch, chunk.keys[-1])
+    end = chunk.group.offset(chunk.epoch, chunk.keys[-1])
     behind = bisect.bisect_right(cursors, end)
     return end - cursors[behind - 1] if behind else math.inf

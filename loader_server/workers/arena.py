@@ -7,13 +7,11 @@ NO_SLAB = slice(0, 0)
 
 
 class Arena:
-    """Best fit, so the untouched end is used last and the pages in use stay few and warm. Nothing scans."""
+    """Best fit, so the untouched end is used last and the pages in use stay few and warm."""
 
     def __init__(self, size: int) -> None:
-        self._starts: dict[int, list[int]] = {}
-        """The sorted starts of the free ranges of each length."""
-        self._lengths: list[int] = []
-        """The keys of `_starts`, sorted."""
+        self._free: list[tuple[int, int]] = []
+        """The length and start of each free range, sorted."""
         self._stop_of: dict[int, int] = {}
         self._start_of: dict[int, int] = {}
         self._dirty: set[int] = set()
@@ -24,10 +22,10 @@ class Arena:
     def lend(self, size: int) -> slice:
         """A slab of at least `size` bytes, or an empty one if there is no room."""
         size += -size % _GRAIN
-        fitting = bisect.bisect_left(self._lengths, size)
-        if not size or fitting == len(self._lengths):
+        fitting = bisect.bisect_left(self._free, (size, 0))
+        if not size or fitting == len(self._free):
             return NO_SLAB
-        start = self._starts[self._lengths[fitting]][0]
+        _, start = self._free[fitting]
         dirty = start in self._dirty
         self._add(start + size, self._remove(start), dirty)
         self._touched = max(self._touched, start + size)
@@ -43,7 +41,8 @@ class Arena:
         if start == stop:
             return
         if start in self._start_of:
-            self._remove(start := self._start_of[start])
+            start = self._start_of[start]
+            self._remove(start)
         if stop in self._stop_of:
             stop = self._remove(stop)
         self._add(start, stop, dirty=True)
@@ -64,9 +63,7 @@ class Arena:
     def _add(self, start: int, stop: int, dirty: bool) -> None:
         if start == stop:
             return
-        if stop - start not in self._starts:
-            bisect.insort(self._lengths, stop - start)
-        bisect.insort(self._starts.setdefault(stop - start, []), start)
+        bisect.insort(self._free, (stop - start, start))
         self._stop_of[start], self._start_of[stop] = stop, start
         if dirty:
             self._dirty.add(start)
@@ -75,9 +72,5 @@ class Arena:
         stop = self._stop_of.pop(start)
         del self._start_of[stop]
         self._dirty.discard(start)
-        starts = self._starts[stop - start]
-        del starts[bisect.bisect_left(starts, start)]
-        if not starts:
-            del self._starts[stop - start]
-            del self._lengths[bisect.bisect_left(self._lengths, stop - start)]
+        del self._free[bisect.bisect_left(self._free, (stop - start, start))]
         return stop

@@ -57,7 +57,8 @@ class Balancer:
         return self.size - sum(worker.binding is None for worker in self.workers)
 
     def add(self) -> Worker:
-        self.workers.insert(0, worker := Worker())
+        worker = Worker()
+        self.workers.insert(0, worker)
         return worker
 
     def tier(self, trainer: str) -> int:

@@ -49,9 +49,10 @@ class Channel:
             raise EOFError
         buffer, messages = self._received, []
         buffer += data
-        while len(buffer) >= _LENGTH.size and len(buffer) >= (
-            end := _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
-        ):
+        while len(buffer) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
+            if len(buffer) < end:
+                break
             messages.append(pickle.loads(buffer[_LENGTH.size : end]))
             del buffer[:end]
         return messages

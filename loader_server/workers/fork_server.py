@@ -18,13 +18,13 @@ from typing import NoReturn
 
 from loader_server.cache.memory import MemoryCache
 from loader_server.errors import ServerError
-from loader_server.runtime.lifetime import depend_on
 from loader_server.runtime.logs import log, log_to_stderr
 from loader_server.runtime.proxies import export_system_proxies
 from loader_server.runtime.shared_memory import SharedFile
+from loader_server.runtime.subprocesses import depend_on
 from loader_server.workers.build import build_all
 from loader_server.workers.channel import Channel
-from loader_server.workers.messages import BuildFailed, CacheUse, Forked
+from loader_server.workers.messages import CacheUse, Forked
 from loader_server.workers.worker import serve_tasks
 
 _GOVERN_MS = 100
@@ -51,7 +51,7 @@ def main(server: int, control_descriptor: int, arena_descriptor: int) -> None:
     try:
         registry, built = build_all(received[0], memory)
     except ServerError as error:
-        control.send(BuildFailed(f"{config.path}: {error}" if config.path else str(error)))
+        control.send(ServerError(f"{config.path}: {error}" if config.path else str(error)))
         return
     gc.freeze()  # Or each worker's collector would write to every object, and so copy its page.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Dead workers need no waiting for.

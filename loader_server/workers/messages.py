@@ -12,6 +12,8 @@ INDEX_MASK = (1 << INDEX_BITS) - 1
 
 
 class Build(NamedTuple):
+    """The answer is `Built`, or a `ServerError`."""
+
     config: Config
     names: list[str]
     earlier: bytes
@@ -23,10 +25,6 @@ class Built(NamedTuple):
     record: bytes
     lost: dict[str, str]
     """The datasets that cannot be built as they were before, each with the reason."""
-
-
-class BuildFailed(NamedTuple):
-    message: str
 
 
 class Forked(NamedTuple):

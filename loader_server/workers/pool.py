@@ -22,7 +22,7 @@ from loader_server.runtime.logs import log
 from loader_server.runtime.shared_memory import SharedFile
 from loader_server.workers.balancer import Assignment, Balancer, Worker
 from loader_server.workers.channel import Channel
-from loader_server.workers.messages import Build, BuildFailed, Built, CacheUse, Forked
+from loader_server.workers.messages import Build, Built, CacheUse, Forked
 
 _DESCRIPTORS = 8192
 _REBUILD_SECONDS = 2.0
@@ -70,7 +70,7 @@ class Pool:
         self._config = config
         self._build = Build(config, names, b"")
         self._channels: dict[Worker, Channel] = {}
-        self._unborn: deque[tuple[Worker, socket.socket]] = deque()
+        self._starting: deque[tuple[Worker, socket.socket]] = deque()
         """With the end that is on its way to each. macOS can lose a descriptor that is closed in flight."""
         self._fork_server: tuple[subprocess.Popen[bytes], Channel] | None = None
         self._rebuild_delay = 0.0
@@ -120,7 +120,7 @@ class Pool:
                 self._fork_server[0].wait(_DYING_SECONDS)
         for _, channel in self._children():
             channel.socket.close()
-        for _, end in self._unborn:
+        for _, end in self._starting:
             end.close()
 
     def _children(self) -> list[tuple[Worker | None, Channel]]:
@@ -143,9 +143,9 @@ class Pool:
                 case _ if worker:
                     self.balancer.answered(worker).on_done(message)
                 case Forked(pid):
-                    born, theirs = self._unborn.popleft()
+                    started, theirs = self._starting.popleft()
                     theirs.close()
-                    born.pid, born.waited = pid, 0.0
+                    started.pid, started.waited = pid, 0.0
                 case CacheUse():
                     self.cache = message
                 case Built(summaries, record, lost):
@@ -153,8 +153,8 @@ class Pool:
                     self._build = self._build._replace(earlier=self._build.earlier or record)
                     for reason in lost.values():
                         log.error("%s", reason)
-                case BuildFailed(text):
-                    self._build_failed(text)
+                case ServerError():
+                    self._build_failed(str(message))
 
     def _build_failed(self, message: str) -> None:
         if not self.summaries:
@@ -206,7 +206,7 @@ class Pool:
         self._channels[worker] = Channel(ours, blocking=False)
         try:
             socket.send_fds(self._fork_server[1].socket, [b"L"], [theirs.fileno()])
-            self._unborn.append((worker, theirs))
+            self._starting.append((worker, theirs))
         except OSError:  # The fork server is gone or far behind. The channel then reads as closed.
             theirs.close()
         return worker
@@ -246,8 +246,8 @@ class Pool:
         self._kill_group()
         process, channel = self._fork_server
         channel.socket.close()
-        while self._unborn:
-            self._unborn.pop()[1].close()
+        while self._starting:
+            self._starting.pop()[1].close()
         status, built = process.wait(), self.built
         self._fork_server, self.built, self.cache = None, False, CacheUse(0, 0)
         if built:

@@ -19,8 +19,8 @@ _ENVIRONMENT = {
 }
 # The command's own `main`, with a lease that a test can wait for.
 _COMMAND = """
-import loader_server.cluster.actors as crew, loader_server.cli.main as commands
-crew.LEASE_SECONDS = 8
+import loader_server.cluster.actors as actors, loader_server.cli.main as commands
+actors.LEASE_SECONDS = 8
 commands.main()
 """
 

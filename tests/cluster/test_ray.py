@@ -190,7 +190,7 @@ def test_cpus_are_reserved_and_the_key_is_kept_nowhere(site):
 
 
 def test_a_killed_actor_is_restarted_at_the_same_address(site):
-    [actor], old = site.one.processes("ray::Node"), site.one.processes("front.child")
+    [actor], old = site.one.processes("ray::Node"), site.one.processes("server.running")
     with load(site.first) as dataset:
         assert digest_while(dataset, 0, actor.kill) == site.expected()
         wait_until(lambda: old and not any(map(alive, old)))
@@ -234,7 +234,7 @@ def test_a_node_without_the_data_is_named_and_only_it_leaves_when_the_command_di
         wait_until(lambda: not leftovers(site, blind), 60)  # It has no trainer, so its lease runs out.
         site.ray.remove(blind)
         assert digest_while(dataset, 1) == site.expected(epoch=1)
-        [old] = site.one.processes("front.child")
+        [old] = site.one.processes("server.running")
         site.command = site.ray.serve(site.config)
         wait_until(lambda: not old.is_running(), 60)
         await_use(site, dataset, site.one)

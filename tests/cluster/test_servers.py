@@ -50,7 +50,7 @@ def copy(photos, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def pair(private_folders, photos, copy):
-    """A server with 3 loaders, and one with 1 loader and its own copy of the photos."""
+    """A server with 3 workers, and one with 1 worker and its own copy of the photos."""
     ours = {"data": folder_dataset(photos), "recipe": folder_dataset(photos)}
 
     fewer = shutil.copytree(photos, copy.with_name("fewer"))
@@ -89,7 +89,7 @@ def await_use(dataset, server, expected):
     wait_until(used)
 
 
-def test_the_stream_is_that_of_one_server_and_shares_follow_the_loaders(pair, expected, monkeypatch):
+def test_the_stream_is_that_of_one_server_and_shares_follow_the_workers(pair, expected, monkeypatch):
     monkeypatch.setattr(spread, "_LAG_SECONDS", 60)  # On a busy machine a server would be benched.
     digests, before = [expected(epoch) for epoch in range(3)], list(map(delivered, pair))
     with load(tcp(*pair), batch_size=7) as dataset, load(pair[0].address) as alone:

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from loader_client.receive.spread import LatencyTracker, owners
 
 INDICES = np.arange(20_000)
-fleets = st.dictionaries(
+server_sets = st.dictionaries(
     st.integers(1, 250).map("tcp://node{}:5555".format), st.integers(1, 64), min_size=2, max_size=8
 )
 
@@ -14,20 +14,20 @@ def named(weights, indices=INDICES):
     return np.array(list(weights))[owners(indices, weights)]
 
 
-@given(fleets)
+@given(server_sets)
 def test_shares_follow_the_weights(weights):
     shares = np.bincount(owners(INDICES, weights), minlength=len(weights)) / len(INDICES)
     assert np.allclose(shares, np.array([*weights.values()]) / sum(weights.values()), atol=0.02)
 
 
-@given(fleets, st.data())
+@given(server_sets, st.data())
 def test_only_the_share_of_a_server_that_comes_or_goes_moves(weights, data):
     lost = data.draw(st.sampled_from(list(weights)))
     before, after = named(weights), named({a: w for a, w in weights.items() if a != lost})
     assert ((before != after) == (before == lost)).all()
 
 
-@given(fleets, st.lists(st.integers(0, len(INDICES) - 1), min_size=1))
+@given(server_sets, st.lists(st.integers(0, len(INDICES) - 1), min_size=1))
 def test_an_owner_depends_on_neither_the_batch_nor_the_order_of_the_list(weights, batch):
     assert (named(dict(reversed(weights.items())), np.array(batch)) == named(weights)[batch]).all()
 

@@ -1,4 +1,4 @@
-"""A user's Dataset whose samples fail to order. A file named after an index says how, and how often."""
+"""A user's Dataset whose samples fail on demand. A file named after an index says how, and how often."""
 
 import ctypes
 import errno
@@ -16,15 +16,15 @@ class Moody:
         return 50
 
     def __getitem__(self, index):
-        orders = self.folder / str(index)
-        fault, *later = (orders.read_text().split() if orders.exists() else []) or [""]
+        script = self.folder / str(index)
+        fault, *later = (script.read_text().split() if script.exists() else []) or [""]
         if fault and later != ["always"]:
-            orders.write_text(" ".join(later))
+            script.write_text(" ".join(later))
         if fault == "crash":
             os.kill(os.getpid(), signal.SIGKILL)
         elif fault == "hang":
             time.sleep(1000)
-        elif fault == "linger":  # A fork that Python does not know of keeps the loader's channel open.
+        elif fault == "linger":  # A fork that Python does not know of keeps the worker's channel open.
             ctypes.CDLL(None).fork()
             time.sleep(1000)
         elif fault == "eio":

@@ -1,4 +1,4 @@
-"""Files that change under a running server, and under one that loses its template."""
+"""Files that change under a running server, and under one that loses its fork server."""
 
 import logging
 import os
@@ -95,7 +95,7 @@ def test_rewritten_images_reach_new_trainers_at_once_and_running_ones_from_their
         paused.close()
 
 
-def test_losing_the_template_after_edits_costs_only_time(project, serve, caplog):
+def test_losing_the_fork_server_after_edits_costs_only_time(project, serve, caplog):
     server = serve(configure(project))
     trainers = [connect(server, name) for name in DATASETS]
     before = [list(data) for data in trainers]

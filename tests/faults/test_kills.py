@@ -1,4 +1,4 @@
-"""Killed and frozen loaders, templates, servers and trainers."""
+"""Killed and frozen workers, fork servers, servers and trainers."""
 
 import itertools
 import shutil
@@ -61,7 +61,7 @@ def stream_with(data, blows):
         blows.get(step, lambda: None)()
 
 
-@pytest.mark.parametrize("who", [slice(2, 4), slice(1, 2)], ids=["loaders", "template"])
+@pytest.mark.parametrize("who", [slice(2, 4), slice(1, 2)], ids=["workers", "fork server"])
 def test_the_work_of_killed_children_is_redone(victim, undisturbed, who):
     restarts, processes = await_no_trainers(victim)["restarts"], family(victim.pid)
     descriptors = processes[0].num_fds()
@@ -70,8 +70,8 @@ def test_the_work_of_killed_children_is_redone(victim, undisturbed, who):
         wait_until(
             lambda: victim.status()["trainers"][0]["delivered"] == 30
         )  # Only what is asked next is held up.
-        for loader in processes[2:]:
-            loader.suspend()
+        for worker in processes[2:]:
+            worker.suspend()
 
     def kill():
         wait_until(lambda: any(trainer["held"] for trainer in victim.status()["trainers"]))
@@ -117,33 +117,33 @@ def test_a_frozen_server_is_named_in_the_time_out_and_used_again_when_it_thaws(
     victim, undisturbed, monkeypatch
 ):
     monkeypatch.setattr(link, "_PATIENCE_SECONDS", 0.5)
-    front = psutil.Process(victim.pid)
+    server_process = psutil.Process(victim.pid)
     with connect(victim.address, timeout=4) as data:
         try:
             with pytest.raises(LoaderTimeout, match="the server has gone silent"):
-                list(stream_with(data, {1: front.suspend}))
+                list(stream_with(data, {1: server_process.suspend}))
         finally:
-            front.resume()
+            server_process.resume()
         data.set_epoch(1)
         assert stream_digest(data) == stream_digest(undisturbed[1])
 
 
 def test_ctrl_c_ends_a_wait_and_the_state_resumes_exactly(victim, undisturbed):
-    front, seen = psutil.Process(victim.pid), []
+    server_process, seen = psutil.Process(victim.pid), []
     ctrl_c = threading.Timer(1, signal.pthread_kill, (threading.get_ident(), signal.SIGINT))
     with connect(victim.address) as data:
         try:
             with pytest.raises(KeyboardInterrupt):
-                seen.extend(stream_with(data, {1: lambda: (front.suspend(), ctrl_c.start())}))
+                seen.extend(stream_with(data, {1: lambda: (server_process.suspend(), ctrl_c.start())}))
         finally:
             ctrl_c.cancel()
-            front.resume()
+            server_process.resume()
         data.load_state_dict(data.state_dict())
         assert stream_digest([*seen, *data]) == stream_digest(undisturbed[0])
 
 
 def test_a_frozen_trainer_blocks_nobody_goes_on_afterwards_and_exits_without_a_server(victim, undisturbed):
-    front = psutil.Process(victim.pid)
+    server_process = psutil.Process(victim.pid)
     with subprocess.Popen(
         [sys.executable, "-c", TRAINER, victim.address], stdout=subprocess.PIPE, text=True
     ) as child:
@@ -157,19 +157,19 @@ def test_a_frozen_trainer_blocks_nobody_goes_on_afterwards_and_exits_without_a_s
             trainer.resume()
             sums = [int(images.sum()) for images, _ in itertools.chain(*undisturbed)]
             assert [int(child.stdout.readline()) for _ in sums] == sums
-            front.suspend()
+            server_process.suspend()
             trainer.send_signal(signal.SIGINT)
             assert child.communicate(timeout=30)[0].endswith("interrupted\n") and child.returncode == 0
         finally:
-            front.resume()
+            server_process.resume()
             child.kill()
 
 
 def test_the_soak_reads_both_sides_and_tells_growth_from_warming_up():
     trends, _ = soak(seconds=1, pause=0.05)
     assert len(trends) == 12 and all(each.late > 0 for each in trends)
-    assert trend("front", "MB", [10, 50, 90, 90, 91, 90, 92, 91]).flat
-    assert not trend("front", "descriptors", list(range(20))).flat
+    assert trend("server", "MB", [10, 50, 90, 90, 91, 90, 92, 91]).flat
+    assert not trend("server", "descriptors", list(range(20))).flat
 
 
 def test_chaos_in_short():

@@ -82,9 +82,9 @@ def write_config(folder, config):
 
 
 def family(pid):
-    """The front, then its template, then the loaders."""
-    front = psutil.Process(pid)
-    return [front, *front.children(recursive=True)]
+    """The server, then its fork server, then the workers."""
+    server_process = psutil.Process(pid)
+    return [server_process, *server_process.children(recursive=True)]
 
 
 def await_no_trainers(server):

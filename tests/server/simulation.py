@@ -1,4 +1,4 @@
-"""The real scheduler, window and arena among make-believe loaders and trainers, checked after each event."""
+"""The real scheduler, window and arena among simulated workers and trainers, checked after each event."""
 
 import itertools
 from collections import Counter
@@ -8,11 +8,10 @@ import numpy as np
 from loader_protocol.messages import Batch, DatasetInfo, Request
 from loader_protocol.samples import Run
 from loader_server.pipeline.results import DatasetSummary
-from loader_server.server.scheduler import Scheduler
+from loader_server.server.scheduler import Compute, Free, Reply, Scheduler, Verify
 from loader_server.server.state import Client
-from loader_server.server.window import Window
 from loader_server.workers.arena import Arena
-from loader_server.workers.messages import INDEX_BITS, INDEX_MASK
+from loader_server.workers.messages import INDEX_BITS, INDEX_MASK, Done
 
 SAMPLE_BYTES = 100_000
 ARENA_BYTES = 1 << 40
@@ -21,11 +20,10 @@ ARENA_BYTES = 1 << 40
 class Simulation:
     """A sample is its own (seed, epoch, key), so an answer shows what it was made from."""
 
-    def __init__(self, window, loaders=2, size=1000, max_batch_bytes=1 << 60, checked=True):
+    def __init__(self, window, workers=2, size=1000, max_batch_bytes=1 << 60, checked=True):
         self.arena = Arena(ARENA_BYTES)
-        self.window = Window(window, self._free)
-        self.scheduler = Scheduler(self.window, loaders, max_batch_bytes)
-        self.loaders = loaders
+        self.scheduler = Scheduler(window, workers, max_batch_bytes)
+        self.workers = workers
         self.size = size
         self.checked = checked
         self.bytes_of = lambda index: SAMPLE_BYTES
@@ -35,26 +33,28 @@ class Simulation:
         self.edits = 0
         """How often all files have been rewritten. A sample shows the count at which its making began."""
         self.began, self.rechecking, self.epoch_began = {}, [], {}
-        self.clients, self.making, self.unsent = [], [], []
-        self.chunks = set()
-        """All that have a slab."""
+        self.clients, self.computing, self.unsent = [], [], []
+        self.slabs = {}
         self.asked, self.answers = {}, {}
         self.made = Counter()
         self._ids = itertools.count()
 
-    def join(self, allowance=1 << 40, dataset="train"):
-        self.clients.append(Client("trainer", dataset, allowance))
+    @property
+    def chunks(self):
+        return self.slabs.keys()
+
+    def join(self, allowance=1 << 40, dataset="train", identity=None):
+        summary = DatasetSummary(DatasetInfo(dataset, self.size, *"fcrl"), identity=identity or dataset)
+        self.clients.append(Client("trainer", dataset, summary, allowance))
         return self.clients[-1]
 
-    def ask(self, client, positions, epoch=0, seed=0, guess=False, order=lambda position: position):
+    def ask(self, client, positions, epoch=0, seed=0, speculative=False, order=lambda position: position):
         keys = [position << INDEX_BITS | order(position) for position in positions]
-        request = Request(next(self._ids), seed, epoch, b"", b"", guess=guess)
+        request = Request(next(self._ids), seed, epoch, b"", b"", guess=speculative)
         if self.epoch_began.get(client, (None,))[0] != epoch:
             self.epoch_began[client] = epoch, self.edits
         self.asked[request.id] = (client, [(seed, epoch, key) for key in keys], self.epoch_began[client][1])
-        self.scheduler.request(
-            client, DatasetSummary(DatasetInfo(client.dataset, self.size, *"fcrl")), request, keys
-        )
+        self.scheduler.request(client, request, keys)
         self.settle()
         return request.id
 
@@ -68,28 +68,28 @@ class Simulation:
         self.settle()
 
     def finish(self, chunk):
-        self.making.remove(chunk)
+        self.computing.remove(chunk)
         group, indices = chunk.group, [key & INDEX_MASK for key in chunk.keys]
         size = sum(map(self.bytes_of, indices))
         samples = np.array([(group.seed, chunk.epoch, key) for key in chunk.keys])
         parts = np.array_split(samples, min(2, len(samples)))
         runs = [Run(len(part), arrays=[memoryview(part.tobytes())]) for part in parts]
         errors = {row: f"bad {index}" for row, index in enumerate(indices) if index in self.bad}
-        chunk.slab = self.arena.shrink(chunk.slab, min(size, chunk.slab.stop - chunk.slab.start))
-        seconds = self.seconds.get(group.dataset, 0.0195)
-        group.cost.learn(seconds, None if len(errors) == len(indices) else size // len(indices))
-        self.made[group.dataset] += len(indices)
-        self.scheduler.finish(chunk, runs, errors, size, seconds * len(indices))
+        slab = self.slabs[chunk]
+        self.slabs[chunk] = self.arena.shrink(slab, min(size, slab.stop - slab.start))
+        seconds = self.seconds.get(chunk.payer.dataset, 0.0195) * len(indices)
+        self.made[chunk.payer.dataset] += len(indices)
+        self.scheduler.finish(chunk, Done([], size=size, seconds=seconds), runs, errors)
         self.settle()
 
     def lose(self, chunk, fault="", seconds=0.0):
-        self.making.remove(chunk)
+        self.computing.remove(chunk)
         self.scheduler.lose(chunk, fault, seconds)
         self.settle()
 
     def recheck(self):
         chunk, pass_count, edits = self.rechecking.pop(0)
-        self.scheduler.rechecked(chunk, pass_count, self.began[chunk] == edits)
+        self.scheduler.verified(chunk, pass_count, self.began[chunk] == edits)
         self.settle()
 
     def send(self, reply):
@@ -104,34 +104,31 @@ class Simulation:
                 self.send(reply)
             elif self.rechecking:
                 self.recheck()
-            elif self.making:
-                self.finish(self.making[0])
+            elif self.computing:
+                self.finish(self.computing[0])
             else:
                 return
 
     def settle(self):
         def room(job):
-            return min(1, self.loaders - len(self.making)) if self.making else self.loaders
+            return min(1, self.workers - len(self.computing)) if self.computing else self.workers
 
-        while chunk := self.scheduler.plan(room):
-            self.began[chunk] = self.edits
-            chunk.slab = self.arena.lend(chunk.size + 1)
-            self.chunks.add(chunk)
-            self.making.append(chunk)
-        self.rechecking += [
-            (chunk, self.scheduler.pass_count, self.edits) for chunk in self.scheduler.take_doubted()
-        ]
-        replies, self.scheduler.replies = self.scheduler.replies, []
-        for reply in replies:
-            self._check_answer(reply)
-        self.unsent += replies
+        for instruction in self.scheduler.instructions(room):
+            match instruction:
+                case Compute(chunk):
+                    self.began[chunk] = self.edits
+                    self.slabs[chunk] = self.arena.lend(chunk.size + 1)
+                    self.computing.append(chunk)
+                case Verify(_, chunks, pass_count):
+                    self.rechecking += [(chunk, pass_count, self.edits) for chunk in chunks]
+                case Free(chunk):
+                    assert chunk not in self.computing and not chunk.pins, "a slab in use was taken back"
+                    self.arena.take_back(self.slabs.pop(chunk))
+                case Reply():
+                    self._check_answer(instruction)
+                    self.unsent.append(instruction)
         if self.checked:
             self._check_accounts()
-
-    def _free(self, chunk):
-        assert chunk not in self.making and not chunk.pins, "a slab in use was taken back"
-        self.chunks.remove(chunk)
-        self.arena.take_back(chunk.slab)
 
     def _check_answer(self, reply):
         message = self.answers[reply.message.id] = reply.message
@@ -154,15 +151,15 @@ class Simulation:
         pins = Counter(chunk for _, chunk in holds) + Counter(chunk for chunk, *_ in self.rechecking)
         assert pins.keys() <= self.chunks, "an answer points into a slab that was taken back"
         assert all(chunk.pins == pins[chunk] for chunk in self.chunks)
-        kept = self.chunks - pins.keys() - {*self.making}
-        assert sum(chunk.size for chunk in kept) <= self.window.used <= self.window.limit
-        slabs = sorted((chunk.slab.start, chunk.slab.stop) for chunk in self.chunks)
+        kept = self.chunks - pins.keys() - {*self.computing}
+        assert sum(chunk.size for chunk in kept) <= self.scheduler.window.used <= self.scheduler.window.limit
+        slabs = sorted((slab.start, slab.stop) for slab in self.slabs.values())
         assert all(a[1] <= b[0] for a, b in itertools.pairwise(slabs)), "a slab is lent twice"
         for client in self.clients:
             assert client.held == sum(chunk.size for holder, chunk in holds if holder is client)
             assert client.unsent == sum(reply.job.client is client for reply in self.unsent)
             if client.jobs and not client.unsent:
-                assert self.making or self.rechecking, (
+                assert self.computing or self.rechecking, (
                     "a client that has read all its answers waits for nothing"
                 )
             for epoch, table in client.group.tables.items() if client.group else ():
@@ -175,5 +172,5 @@ class Simulation:
         for client in self.clients:
             assert (client.held, client.unsent) == (0, 0)
             self.leave(client)
-        assert (self.window.used, self.chunks) == (0, set())
+        assert (self.scheduler.window.used, self.slabs) == (0, {})
         assert self.arena.lend(ARENA_BYTES) == slice(0, ARENA_BYTES)

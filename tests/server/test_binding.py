@@ -5,7 +5,7 @@ import socket
 import pytest
 import zmq
 
-from loader_server.server import sockets as gate
+from loader_server.server import sockets
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def said(monkeypatch):
     lines = []
     monkeypatch.setattr(socket, "gethostname", lambda: "Node7")
     monkeypatch.setattr(socket, "gethostbyname", lambda host: "192.0.2.7" if host == "wired" else "127.0.0.1")
-    monkeypatch.setattr(gate.log, "warning", lambda text, *values: lines.append(text % values))
+    monkeypatch.setattr(sockets.log, "warning", lambda text, *values: lines.append(text % values))
     return lines
 
 
@@ -33,12 +33,12 @@ def said(monkeypatch):
     ],
 )
 def test_only_the_hosts_own_name_with_a_key_is_widened(said, address, bound, warning):
-    assert gate._bindable(address) == bound
+    assert sockets._bindable(address) == bound
     assert [warning in line for line in said] == ([True] if warning else [])
 
 
 def test_a_plain_address_stays_on_loopback_and_the_log_says_so(said, tmp_path_factory):
-    opened = gate.Sockets(tmp_path_factory.mktemp("s") / "s", "tcp+plain://node7:0", None, 1)
+    opened = sockets.Sockets(tmp_path_factory.mktemp("s") / "s", "tcp+plain://node7:0", None, 1, print)
     try:
         assert opened.sockets[1].get_string(zmq.LAST_ENDPOINT).startswith("tcp://127.0.0.1:")
         assert opened.addresses[1].startswith("tcp+plain://node7:") and len(said) == 1

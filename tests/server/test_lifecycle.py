@@ -89,7 +89,7 @@ def test_a_second_server_is_refused_and_sigkill_leaves_nothing_in_the_way(config
         assert len(RemoteDataset(config, batch_size=10, timeout=30)) == 10
         processes = family(first.process.pid)
         if sys.platform == "linux":
-            processes[-1].suspend()  # Even a loader that cannot notice must end.
+            processes[-1].suspend()  # Even a worker that cannot notice must end.
         first.process.kill()
         assert_all_end(processes)
     with Command(config) as third:
@@ -120,7 +120,7 @@ def test_a_start_that_fails_raises_the_reason_and_leaves_nothing(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the processes' memory maps")
-def test_the_server_loads_no_torch_and_the_front_no_image_library(server):
+def test_the_server_loads_no_torch_and_the_loop_no_image_library(server):
     for name in ("train", "float", "val"):
         with RemoteDataset(server.address, name, batch_size=10) as data:
             assert len(list(data)) == len(data.targets) // 10

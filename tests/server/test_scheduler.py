@@ -19,12 +19,12 @@ def happen(simulation, draw, clients):
     if event == "ask":
         start, stride = draw.randrange(20), draw.choice([1, 1, 1, 2])
         positions = range(start, start + stride * draw.randint(1, MOST_KEYS), stride)
-        epoch, seed, guess, order = (draw.random() < 0.15 for _ in range(4))
-        simulation.ask(client, positions, int(epoch), int(seed), guess, ORDERS[order])
-    elif event == "finish" and simulation.making:
-        simulation.finish(draw.choice(simulation.making))
-    elif event == "lose" and simulation.making:
-        simulation.lose(draw.choice(simulation.making), draw.choice(["", "crashed"]))
+        epoch, seed, speculative, order = (draw.random() < 0.15 for _ in range(4))
+        simulation.ask(client, positions, int(epoch), int(seed), speculative, ORDERS[order])
+    elif event == "finish" and simulation.computing:
+        simulation.finish(draw.choice(simulation.computing))
+    elif event == "lose" and simulation.computing:
+        simulation.lose(draw.choice(simulation.computing), draw.choice(["", "crashed"]))
     elif event == "send" and simulation.unsent:
         simulation.send(draw.choice(simulation.unsent))
     elif event == "cancel" and simulation.asked:
@@ -39,7 +39,8 @@ def happen(simulation, draw, clients):
         simulation.leave(client)
         clients[clients.index(client)] = simulation.join(client.allowance)
     elif event == "resize":
-        simulation.window.resize(draw.randrange(30 * SAMPLE_BYTES))
+        simulation.scheduler.resize_window(draw.randrange(30 * SAMPLE_BYTES))
+        simulation.settle()
 
 
 @settings(max_examples=150)
@@ -47,12 +48,12 @@ def happen(simulation, draw, clients):
     seed=st.integers(0, 2**32),
     window=st.sampled_from([0, 7, 30, 1000]),
     allowances=st.lists(st.sampled_from([0, 1, 10, 1000]), min_size=1, max_size=4),
-    loaders=st.integers(1, 4),
+    workers=st.integers(1, 4),
     bad=st.sets(st.integers(0, 40), max_size=2),
     ragged=st.booleans(),
 )
-def test_any_run_of_events_keeps_the_invariants(seed, window, allowances, loaders, bad, ragged):
-    simulation, draw = Simulation(window * SAMPLE_BYTES, loaders), random.Random(seed)
+def test_any_run_of_events_keeps_the_invariants(seed, window, allowances, workers, bad, ragged):
+    simulation, draw = Simulation(window * SAMPLE_BYTES, workers), random.Random(seed)
     simulation.bad = bad
     if ragged:
         simulation.bytes_of = lambda index: SAMPLE_BYTES // (1 + index % 4)
@@ -69,11 +70,13 @@ def test_a_client_that_asks_and_never_reads_holds_its_allowance_and_one_batch(se
     first, client = simulation.join(), simulation.join(allowance * SAMPLE_BYTES)
     simulation.ask(first, [999])
     simulation.run()
-    numbers = [simulation.ask(client, range(20 * step, 20 * step + 20), guess=True) for step in range(20)]
+    numbers = [
+        simulation.ask(client, range(20 * step, 20 * step + 20), speculative=True) for step in range(20)
+    ]
     for number in reversed(numbers):  # Each confirmation overtakes a request that is half made.
-        if number in client.jobs and simulation.making:
-            client.jobs[number].guess = False
-            simulation.finish(draw.choice(simulation.making))
+        if number in client.jobs and simulation.computing:
+            simulation.scheduler.confirm(client, number)
+            simulation.finish(draw.choice(simulation.computing))
         assert client.held <= (allowance + 20) * SAMPLE_BYTES
     simulation.run(frozen=[client])
     assert allowance * SAMPLE_BYTES <= client.held <= (allowance + 20) * SAMPLE_BYTES
@@ -113,7 +116,16 @@ def test_other_keys_are_not_shared(other):
     assert simulation.made["train"] == 40
 
 
-def test_loader_time_is_split_evenly_whatever_is_asked_and_whenever():
+@pytest.mark.parametrize(("name", "identity", "made"), [("copy", "train", 20), ("train", "other", 40)])
+def test_samples_are_shared_by_identity_and_not_by_name(name, identity, made):
+    simulation = Simulation(window=0)
+    simulation.ask(simulation.join(), range(20))
+    simulation.ask(simulation.join(dataset=name, identity=identity), range(20))
+    simulation.close()
+    assert simulation.made.total() == made
+
+
+def test_worker_time_is_split_evenly_whatever_is_asked_and_whenever():
     simulation = Simulation(window=0, size=10**6, checked=False)
     simulation.seconds = {"greedy": 0.005, "costly": 0.05, "late": 0.01}
     greedy, costly, late = (simulation.join(dataset=name) for name in simulation.seconds)
@@ -121,30 +133,30 @@ def test_loader_time_is_split_evenly_whatever_is_asked_and_whenever():
         simulation.ask(greedy, range(500 * step, 500 * step + 500))
     simulation.ask(costly, range(2000))
     for _ in range(300):
-        simulation.finish(simulation.making[0])
+        simulation.finish(simulation.computing[0])
     before = simulation.made.copy()
     simulation.ask(late, range(5000))
     for _ in range(150):
-        simulation.finish(simulation.making[0])
+        simulation.finish(simulation.computing[0])
     spent = [(simulation.made[name] - before[name]) * cost for name, cost in simulation.seconds.items()]
     assert max(spent) < 1.15 * min(spent)
 
 
 @pytest.mark.parametrize("outcome", ["failure", "hang"])
 def test_work_that_fails_or_hangs_is_charged(outcome):
-    simulation = Simulation(window=0, loaders=1, size=10**6, checked=False)
+    simulation = Simulation(window=0, workers=1, size=10**6, checked=False)
     simulation.seconds, simulation.bad = {"sick": 0.5, "well": 0.01}, set(range(1000))
     sick, well = simulation.join(dataset="sick"), simulation.join(dataset="well")
     for index in range(100):
         simulation.ask(sick, [index])
     simulation.ask(well, range(1000, 60_000))
     for _ in range(20):
-        while simulation.making[0].payer is well:
-            simulation.finish(simulation.making[0])
+        while simulation.computing[0].payer is well:
+            simulation.finish(simulation.computing[0])
         if outcome == "hang":
-            simulation.lose(simulation.making[0], "hung", 0.5)
+            simulation.lose(simulation.computing[0], "hung", 0.5)
         else:
-            simulation.finish(simulation.making[0])
+            simulation.finish(simulation.computing[0])
     assert 9 <= simulation.made["well"] * 0.01 <= 11
 
 
@@ -159,51 +171,51 @@ def test_a_later_trainer_shares_finished_samples_unless_their_files_have_changed
     assert simulation.made["train"] == made
 
 
-def test_guesses_go_last_until_they_are_confirmed():
-    simulation = Simulation(window=0, loaders=1)
+def test_speculative_requests_go_last_until_they_are_confirmed():
+    simulation = Simulation(window=0, workers=1)
     one, other = simulation.join(), simulation.join()
-    guess = simulation.ask(one, range(50), epoch=1, guess=True)
+    speculative = simulation.ask(one, range(50), epoch=1, speculative=True)
     needed = [simulation.ask(one, range(50)), simulation.ask(other, range(100, 300))]
     while needed[0] not in simulation.answers:
-        simulation.finish(simulation.making[0])
+        simulation.finish(simulation.computing[0])
     for _ in range(10):
-        simulation.finish(simulation.making[0])
-    assert one.jobs[guess].planned == 1  # What the idle loader took before anything else was asked.
-    one.jobs[guess].guess = False
+        simulation.finish(simulation.computing[0])
+    assert one.jobs[speculative].planned == 1  # What the idle worker took before anything else was asked.
+    simulation.scheduler.confirm(one, speculative)
     simulation.close()
-    assert list(simulation.answers) == [needed[0], guess, needed[1]]
+    assert list(simulation.answers) == [needed[0], speculative, needed[1]]
 
 
 def test_a_cancelled_request_costs_only_what_was_begun():
     simulation = Simulation(window=0)
     simulation.cancel(simulation.ask(simulation.join(), range(500)))
     simulation.close()
-    assert simulation.made["train"] == simulation.loaders
+    assert simulation.made["train"] == simulation.workers
 
 
 @pytest.mark.parametrize("requests", [1, 4])
-def test_what_is_on_order_spreads_over_all_loaders_however_cheap_it_is(requests):
-    simulation = Simulation(window=0, loaders=8)
+def test_prefetched_work_spreads_over_all_workers_however_cheap_it_is(requests):
+    simulation = Simulation(window=0, workers=8)
     simulation.seconds["train"] = 1e-6
     simulation.ask(client := simulation.join(), [0])
     simulation.run()
     for epoch in range(requests):
         simulation.ask(client, range(1, 65), epoch)
     while len(simulation.asked) == requests > 1:
-        simulation.finish(simulation.making[0])
-    assert len(simulation.making) == 8
+        simulation.finish(simulation.computing[0])
+    assert len(simulation.computing) == 8
 
 
 def test_after_a_crash_each_suspect_goes_alone():
-    simulation = Simulation(window=0, loaders=1)
+    simulation = Simulation(window=0, workers=1)
     simulation.ask(simulation.join(), range(21))
-    simulation.finish(simulation.making[0])
-    suspects = simulation.making[0].keys
-    simulation.lose(simulation.making[0], "crashed")
+    simulation.finish(simulation.computing[0])
+    suspects = simulation.computing[0].keys
+    simulation.lose(simulation.computing[0], "crashed")
     for key in suspects:
-        while simulation.making[0].keys[0] < key:
-            simulation.finish(simulation.making[0])
-        assert simulation.making[0].keys == [key] != suspects
+        while simulation.computing[0].keys[0] < key:
+            simulation.finish(simulation.computing[0])
+        assert simulation.computing[0].keys == [key] != suspects
     simulation.close()
 
 

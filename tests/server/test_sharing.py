@@ -62,8 +62,8 @@ def test_64_trainers_at_once(own_server, connect):
     with connect(own_server) as first:  # pyzmq opens some descriptors of its own at the first batch.
         next(iter(first))
     await_no_trainers(own_server)
-    front = psutil.Process(own_server.pid)
-    descriptors = front.num_fds()
+    server_process = psutil.Process(own_server.pid)
+    descriptors = server_process.num_fds()
     trainers = [connect(own_server, seed=number % 4, batch_size=10 + number) for number in range(64)]
     for data in trainers:
         data.set_epoch(1)
@@ -74,7 +74,7 @@ def test_64_trainers_at_once(own_server, connect):
     for data in trainers:
         data.close()
     assert await_no_trainers(own_server)["window_used"] == 0
-    wait_until(lambda: front.num_fds() <= descriptors)
+    wait_until(lambda: server_process.num_fds() <= descriptors)
 
 
 def connections(server):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from loader_server.workers.arena import NO_SLAB, Arena
 
 PAGE, PAGES = 4096, 24
-TRANSFORMS = st.tuples(
+STEPS = st.tuples(
     st.sampled_from(["lend", "lend", "shrink", "take back", "give back"]), st.integers(0, 6 * PAGE)
 )
 
@@ -15,7 +15,7 @@ def pages(ranges):
     return [page for start, stop in ranges for page in range(start // PAGE, stop // PAGE)]
 
 
-@given(st.lists(TRANSFORMS, max_size=50))
+@given(st.lists(STEPS, max_size=50))
 def test_no_page_is_lent_twice_lost_or_given_up_while_lent(steps):
     arena, slabs, touched = Arena(PAGES * PAGE + 100), [], set()
     for step, number in steps:

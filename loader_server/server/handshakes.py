@@ -13,7 +13,7 @@ from loader_server.workers.pool import Pool
 _MAX_WAITING = 4096
 
 
-class Greetings:
+class Handshakes:
     """One check runs at a time, and answers all who were waiting for that dataset when it began."""
 
     def __init__(self, pool: Pool, answer: Callable[[Peer, Hello, str, Inspected], None]) -> None:

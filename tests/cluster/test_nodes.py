@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from loader_server.cluster import modules
-from loader_server.cluster.choice import Choice
 from loader_server.cluster.modules import Modules
+from loader_server.cluster.selector import NodeSelector
 from loader_server.config.reader import read_config
 from loader_server.errors import ServerError
 
@@ -20,29 +20,29 @@ def node(name, alive=True, labels=None, **resources):
 NODES = [
     node("head"),
     node("small", CPU=2.0),
-    node("large", CPU=32.0, labels={"role": "loader"}),
-    node("dead", alive=False, CPU=8.0, labels={"role": "loader"}),
-    node("gpu", CPU=16.0, GPU=4.0, labels={"role": "loader"}),
+    node("large", CPU=32.0, labels={"role": "worker"}),
+    node("dead", alive=False, CPU=8.0, labels={"role": "worker"}),
+    node("gpu", CPU=16.0, GPU=4.0, labels={"role": "worker"}),
 ]
 
 
 @pytest.mark.parametrize(
-    ("label", "workers", "loaders"),
+    ("label", "workers", "expected"),
     [
         (None, "auto", {"small": 2, "large": 32}),
         (None, 4, {"small": 2, "large": 4}),
-        ("role = loader", "auto", {"large": 32, "gpu": 16}),
+        ("role = worker", "auto", {"large": 32, "gpu": 16}),
         ("role=other", "auto", {}),
     ],
 )
-def test_chosen_nodes(label, workers, loaders):
-    assert {place.id: place.loaders for place in Choice.parse(label, workers).among(NODES)} == loaders
+def test_chosen_nodes(label, workers, expected):
+    assert {node.id: node.workers for node in NodeSelector.parse(label, workers).among(NODES)} == expected
 
 
-@pytest.mark.parametrize("label", ["", "role", "=loader"])
+@pytest.mark.parametrize("label", ["", "role", "=worker"])
 def test_a_label_needs_a_key_and_a_value(label):
     with pytest.raises(ServerError, match="KEY=VALUE"):
-        Choice.parse(label, "auto")
+        NodeSelector.parse(label, "auto")
 
 
 def gather(folder, factory):
