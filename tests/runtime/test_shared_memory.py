@@ -8,7 +8,7 @@ import tempfile
 import psutil
 import pytest
 
-from loader_server.cache.memory import MemoryInfo
+from loader_server.cache.memory import MemoryCache
 from loader_server.runtime import machine, shared_memory
 from loader_server.runtime.shared_memory import SharedFile, anonymous_file
 
@@ -66,7 +66,7 @@ def test_the_cache_takes_part_of_a_folder_and_says_so(no_memfd, monkeypatch):
     said = []
     monkeypatch.setattr("loader_server.runtime.logs.log.warning", lambda *message: said.append(message))
     monkeypatch.setattr(os, "fstatvfs", lambda _: os.statvfs_result((1, 1, *[4 * MB] * 8)))
-    memory = MemoryInfo(100 * MB)
+    memory = MemoryCache(100 * MB)
     assert memory.limit == MB and len(said) == 1
     assert memory.append(bytes(MB // 2)) and not memory.append(bytes(MB // 2))
 
