@@ -35,19 +35,25 @@ class Agreement:
         self._site = digest(stack, sharded)
         self._number = _made[self._site]
         _made[self._site] += 1
-        self._passes = 0
+        self.passes = 0
+        """How many passes have been checked."""
 
-    def check_settings(self, rank: int, world_size: int, settings: Values) -> None:
-        _compare(rank, settings, self._exchange(rank, world_size, "settings", 0, settings))
-
-    def check_pass(self, rank: int, world_size: int, common: Values, own: Values) -> Values | None:
-        """Compare `common` with the same pass of another rank, and return that rank's values if it came first."""
-        first = self._exchange(rank, world_size, "pass", self._passes, common | own)
-        _compare(rank, common, first)
+    def check(
+        self, ranks: tuple[int, int], topic: str, turn: int, common: Values, **own: Any
+    ) -> Values | None:
+        """Compare `common` with another rank's, and return all of that rank's values if it came first."""
+        rank, world_size = ranks
+        first = self._exchange(rank, world_size, topic, turn, common | own)
+        for name, value in common.items():
+            if first and first.get(name) != value:
+                raise LoaderError(
+                    f"The ranks disagree about the {name}: it is {value!r} on rank {rank} and {first.get(name)!r} "
+                    f"on rank {first['rank']}, so they would repeat some samples and miss others. Give every rank "
+                    "the same arguments (one seed, without the rank added), and call set_epoch and "
+                    "load_state_dict on all of them. If each rank should read all of its own order, "
+                    "pass shard=False."
+                )
         return first
-
-    def count_pass(self) -> None:
-        self._passes += 1
 
     def _exchange(self, rank: int, world_size: int, topic: str, turn: int, values: Values) -> Values | None:
         group = _group()
@@ -69,17 +75,6 @@ class Agreement:
             return None
         first: Values = json.loads(held)
         return first if first["age"] == age and first["rank"] != rank else None
-
-
-def _compare(rank: int, mine: Values, first: Values | None) -> None:
-    for name, value in mine.items():
-        if first and first.get(name) != value:
-            raise LoaderError(
-                f"The ranks disagree about the {name}: it is {value!r} on rank {rank} and {first.get(name)!r} "
-                f"on rank {first['rank']}, so they would repeat some samples and miss others. Give every rank "
-                "the same arguments (one seed, without the rank added), and call set_epoch and load_state_dict "
-                "on all of them. If each rank should read all of its own order, pass shard=False."
-            )
 
 
 @functools.cache

@@ -20,15 +20,20 @@ def refuse_accelerate_loader() -> None:
         )
 
 
-def finish_lightning_restore() -> None:
+def restore_lightning_state() -> None:
     """Have Lightning hand over the loader states of the checkpoint that it resumes from, if it has not.
 
     It forgets to once `estimated_stepping_batches` has been read, as for OneCycleLR, and the epoch would then
-    start again from its first sample.
+    start again from its first sample. Lightning has no public hook for this that works unaided.
     """
     loop = _caller("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
-    if getattr(loop, "_combined_loader_states_to_load", None):
-        loop._load_combined_loader_states()
+    if hasattr(loop, "_combined_loader_states_to_load") and hasattr(loop, "_load_combined_loader_states"):
+        loop._load_combined_loader_states()  # It does nothing if no state is waiting.
+    elif loop is not None and loop.trainer.ckpt_path:
+        raise LoaderError(
+            f"Cannot resume from {loop.trainer.ckpt_path}: this release of Lightning restores loaders in an "
+            "unknown way, so samples might repeat. Install Lightning 2.6, or upgrade loader-server."
+        )
 
 
 def _caller(*modules: str) -> Any:

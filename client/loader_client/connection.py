@@ -1,6 +1,5 @@
 """Everything of a dataset that cannot be pickled or forked, made on first use in each process."""
 
-import os
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from loader_client.deliver.collate import samples_of
+from loader_client.order import EpochOrder
 from loader_client.prefetch import Prefetch
 from loader_client.receive.pending import Assemble, PendingBatch
 from loader_client.receive.receiver import Receiver
@@ -22,19 +22,15 @@ class Connection:
         self._reset()
 
     def _reset(self) -> None:
-        self.guess: Prefetch | None = None
-        """The start of the next epoch, on order before it is known to be wanted."""
+        self.speculative: Prefetch | None = None
+        """The start of the next epoch, prefetched before it is known to be wanted."""
+        self.assemble: Assemble | None = None
         self._receiver: Receiver | None = None
         self._finalizer: Callable[[], object] | None = None
-        self._assemble: tuple[int, Assemble] | None = None
         self._fields: dict[str, list[Any]] = {}
 
-    def __getstate__(self) -> tuple[Target, float]:
-        return self.target, self._timeout
-
-    def __setstate__(self, state: tuple[Target, float]) -> None:
-        self.target, self._timeout = state
-        self._reset()
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Connection, (self.target, self._timeout)
 
     def receiver(self) -> Receiver:
         if self._receiver is None or not self._receiver.usable:
@@ -46,10 +42,10 @@ class Connection:
     def info(self) -> DatasetInfo:
         return self.target.info or self.receiver().info()
 
-    def assembler(self, make: Callable[[], Assemble]) -> Assemble:
-        if self._assemble is None or self._assemble[0] != os.getpid():
-            self._assemble = os.getpid(), make()
-        return self._assemble[1]
+    def cancel_speculative(self) -> None:
+        if self.speculative is not None:
+            self.speculative.cancel()
+        self.speculative = None
 
     def field(self, name: str) -> list[Any]:
         """One value for each sample of the dataset, fetched once."""
@@ -57,13 +53,11 @@ class Connection:
             info = self.info()
             if name not in info.fields:
                 raise AttributeError(f"The dataset {info.name!r} has no {name}.")
-            everything, receiver, values = np.arange(info.size), self.receiver(), []
+            order, receiver, values = EpochOrder(0, 0, np.arange(info.size)), self.receiver(), []
             for start in range(0, info.size, MAX_BATCH):
-                pending = PendingBatch(
-                    0, 0, everything, everything[start : start + MAX_BATCH], samples_of, name
-                )
-                receiver.submit(pending, 0.0)
-                values += receiver.take(pending)
+                batch = PendingBatch(order, order.indices[start : start + MAX_BATCH], samples_of, name)
+                receiver.submit(batch, 0.0)
+                values += receiver.take(batch)
             self._fields[name] = values
         return self._fields[name]
 

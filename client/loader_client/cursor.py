@@ -1,14 +1,22 @@
-"""Where a trainer is, and where its next pass starts.
+"""Where a trainer is, and where its next pass starts, and how a checkpoint records that.
 
 - A pass starts the epoch after the last one, complete or not, from its beginning.
 - `set_epoch` and `restore` override that for one pass.
-- `set_epoch(e)` keeps a restored place in epoch e that no pass has used yet.
-- The pass that moved the cursor last holds it, until it ends or is dropped, or the user chooses a place.
+- `set_epoch(e)` keeps a restored position in epoch e that no pass has used yet.
+- The pass that moved the cursor last holds it, until it ends or is dropped, or the user chooses a position.
 """
 
 import weakref
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from loader_client.errors import LoaderError
+
+STATE_VERSION = 1
+
+Invariants = dict[str, int | str]
+"""What must be the same for a saved position to mean the same."""
 
 
 class Position(NamedTuple):
@@ -20,14 +28,14 @@ class Position(NamedTuple):
 
 @dataclass
 class Cursor:
-    place: Position = Position(0)  # noqa: RUF009 (a tuple)
+    position: Position = Position(0)  # noqa: RUF009 (a tuple)
     """What a checkpoint records."""
     draw: str = ""
-    """The checksum of the sampler's draw that `place` counts in, if a pass has made one."""
+    """The checksum of the sampler's draw that `position` counts in, if a pass has made one."""
     _next: Position | None = Position(0)  # noqa: RUF009
     _restored: Position | None = None
     _holder: weakref.ref[Any] | None = None
-    chosen: bool = False
+    epoch_chosen: bool = False
     """Whether the user has ever chosen an epoch."""
 
     def __getstate__(self) -> dict[str, Any]:
@@ -36,11 +44,11 @@ class Cursor:
     @property
     def abandoned(self) -> bool:
         """Whether the last pass stopped early, and nothing says where the next one starts."""
-        return not self.pending and not self.place.complete
+        return not self.has_next_start and not self.position.complete
 
     @property
-    def pending(self) -> bool:
-        """Whether the user has chosen a place that no pass has used yet."""
+    def has_next_start(self) -> bool:
+        """Whether the user has chosen a position that no pass has used yet."""
         return bool(self._next or self._restored)
 
     @property
@@ -49,29 +57,54 @@ class Cursor:
 
     @property
     def upcoming(self) -> Position:
-        return self._next or Position((self._restored or self.place).epoch + 1)
+        return self._next or Position((self._restored or self.position).epoch + 1)
 
     def set_epoch(self, epoch: int) -> None:
         if not (self._restored and self._restored.epoch == epoch):
             self._restored = None
         self._next = self._choose(self._restored or Position(epoch))
 
-    def restore(self, place: Position) -> None:
-        self._restored = self._choose(place)
-        self._next = None if place.complete else place
+    def restore(self, position: Position) -> None:
+        self._restored = self._choose(position)
+        self._next = None if position.complete else position
 
     def begin(self, start: Position) -> None:
         """A pass uses up the choice of its start."""
         if start == self.upcoming:
             self._next = self._restored = None
 
-    def move(self, holder: object, place: Position, draw: str) -> None:
-        self._holder, self.place, self.draw = weakref.ref(holder), place, draw
+    def move(self, holder: object, position: Position, draw: str) -> None:
+        self._holder, self.position, self.draw = weakref.ref(holder), position, draw
 
     def release(self, holder: object) -> None:
         if self.holder is holder:
             self._holder = None
 
-    def _choose(self, place: Position) -> Position:
-        self._holder, self.place, self.draw, self.chosen = None, place, "", True
-        return place
+    def _choose(self, position: Position) -> Position:
+        self._holder, self.position, self.draw, self.epoch_chosen = None, position, "", True
+        return position
+
+
+def save_state(position: Position, invariants: Invariants) -> dict[str, Any]:
+    """Plain data that holds no path, time, rank or batch size."""
+    return {"version": STATE_VERSION, **position._asdict(), **invariants}
+
+
+def load_state(state: Mapping[str, Any], invariants_at: Callable[[Position], Invariants]) -> Position:
+    version = state.get("version")
+    if isinstance(version, int) and version > STATE_VERSION:
+        raise LoaderError(
+            f"This state has format version {version}, and this release reads version {STATE_VERSION}. "
+            "Upgrade loader-server."
+        )
+    kinds = [type(state.get(name)) for name in ("version", *Position._fields)]
+    if kinds != [int, int, int, bool] or state["epoch"] < 0 or state["samples"] < 0:
+        raise LoaderError(f"This is not a RemoteDataset's state_dict: its keys are {list(state)!r:.200}.")
+    position = Position(*(state[name] for name in Position._fields))
+    for name, value in invariants_at(position).items():
+        if state.get(name) != value:
+            raise LoaderError(
+                f"Cannot resume: the state was saved with {name} {state.get(name)!r}, and this dataset has "
+                f"{name} {value!r}. Use the same data and order, or call set_epoch to start an epoch afresh."
+            )
+    return position

@@ -1,4 +1,4 @@
-"""`RemoteDataset`: what a training loop holds in place of a DataLoader."""
+"""`RemoteDataset`: what a training loop holds in position of a DataLoader."""
 
 import inspect
 import operator
@@ -10,19 +10,18 @@ from typing import Any, Self
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from loader_client import callers, state
+from loader_client import callers
 from loader_client.agreement import Agreement
 from loader_client.connection import Connection
-from loader_client.cursor import Cursor, Position
+from loader_client.cursor import Cursor, Invariants, Position, load_state, save_state
 from loader_client.deliver.collate import Collator
 from loader_client.deliver.placement import Placement
 from loader_client.errors import LoaderError
-from loader_client.iterator import Pass, Shared
+from loader_client.iterator import Pass
 from loader_client.order import Order, checksum
 from loader_client.prefetch import Counts
-from loader_client.ranks import Ranks
 from loader_client.receive.target import Server, Target
-from loader_client.steps import Sharding
+from loader_client.sharding import Ranks, Sharding
 from loader_client.views import DatasetView, SamplerView
 from loader_protocol.messages import MAX_BATCH, MAX_INDEX
 
@@ -65,22 +64,21 @@ class RemoteDataset(IterableDataset[Any]):
     ) -> None:
         if not timeout > 0:
             raise ValueError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
-        self.batch_size = _whole("batch_size", batch_size, 1, MAX_BATCH)
+        self.batch_size = _integer("batch_size", batch_size, 1, MAX_BATCH)
         self.drop_last = drop_last
         self.device = torch.device(device)
         self.pin_memory = pin_memory
         self.collate_fn = collate_fn
         self._channels_last = channels_last
         self._with_index = with_index
-        depth = _whole("prefetch_batches", prefetch_batches, 1, _MAX_PREFETCH)
-        self._order = Order(shuffle, _whole("seed", seed, -(2**63), 2**64 - 1), indices, sampler)
+        self._depth = _integer("prefetch_batches", prefetch_batches, 1, _MAX_PREFETCH)
+        self._order = Order(shuffle, _integer("seed", seed, -(2**63), 2**64 - 1), indices, sampler)
         self._pad = self._order.random if pad is None else pad
         self._ranks = Ranks(rank, world_size, shard)
         self._cursor = Cursor()
         self._counts = Counts()
         self._connection = Connection(Target.parse(server, name, key_file), timeout)
-        agreement = Agreement(sharded=self._ranks.shard is not False)
-        self._shared = Shared(self._connection, self._order, self._cursor, self._counts, agreement, depth)
+        self._agreement = Agreement(sharded=self._ranks.shard is not False)
         self._built = True
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -95,8 +93,7 @@ class RemoteDataset(IterableDataset[Any]):
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
-        length = self._order.length(self._size())
-        return self._split(length).count(length)
+        return self._sharding().count(self._epoch_length())
 
     def __iter__(self) -> Iterator[Any]:
         if get_worker_info() is not None:
@@ -105,24 +102,27 @@ class RemoteDataset(IterableDataset[Any]):
                 "epoch. It already gives batches: iterate over it directly."
             )
         callers.refuse_accelerate_loader()
-        return Pass(self._shared, lambda: self._split(self._order.length(self._size())), self._collator)
+        shared = self._connection, self._order, self._cursor, self._counts, self._agreement, self._depth
+        return Pass(*shared, self._sharding, self._collator)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. Without it, epochs count up from 0."""
-        callers.finish_lightning_restore()
-        self._cursor.set_epoch(_whole("epoch", epoch, 0, MAX_INDEX - 2))
+        callers.restore_lightning_state()
+        self._cursor.set_epoch(_integer("epoch", epoch, 0, MAX_INDEX - 2))
         self._order.epoch_set_on_sampler()  # The later choice wins.
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loop is, as plain data. It is the same on every rank."""
-        place = self._cursor.place
-        if place.complete and self._share():  # The shares may differ in length.
-            place = place._replace(samples=0)
-        return state.save(place, self._basis(place, self._cursor.draw))
+        position = self._cursor.position
+        if position.complete and self._share():  # The shares may differ in length.
+            position = position._replace(samples=0)
+        return save_state(position, self._invariants(position, self._cursor.draw))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved state, with any batch size or world size."""
-        self._cursor.restore(state.load(state_dict, lambda place: self._basis(place, saved=state_dict)))
+        self._cursor.restore(
+            load_state(state_dict, lambda position: self._invariants(position, saved=state_dict))
+        )
         self._order.epoch_set_on_sampler()  # The later choice wins.
 
     @property
@@ -158,21 +158,20 @@ class RemoteDataset(IterableDataset[Any]):
 
     @property
     def dataset(self) -> DatasetView:
-        return DatasetView(self, lambda: self._order.population(self._size()))
+        return DatasetView(self, lambda: self._order.population(self._connection.info().size))
 
     @property
     def sampler(self) -> SamplerView:
         def samples() -> int:
-            length = self._order.length(self._size())
-            return sum(len(step.positions) for step in self._split(length).steps(length))
+            return sum(len(step.positions) for step in self._sharding().steps(self._epoch_length()))
 
         return SamplerView(self.set_epoch, samples)
 
     def stats(self) -> dict[str, float]:
         """Totals since the first batch was asked for."""
         counts = dict(vars(self._counts))
-        began = counts.pop("began")
-        seconds = time.monotonic() - began if began else 0.0
+        first_asked = counts.pop("first_asked")
+        seconds = time.monotonic() - first_asked if first_asked else 0.0
         return {
             **counts,
             "seconds": seconds,
@@ -193,14 +192,14 @@ class RemoteDataset(IterableDataset[Any]):
         placement = Placement(self.device, self.pin_memory, self._channels_last)
         return Collator(self._connection.info().name, placement, self.collate_fn, self._with_index)
 
-    def _size(self) -> int:
-        return self._connection.info().size
+    def _epoch_length(self) -> int:
+        return self._order.length(self._connection.info().size)
 
     def _share(self) -> tuple[int, int] | None:
         return self._ranks.of_sampler(self._order.share)
 
-    def _split(self, length: int) -> Sharding:
-        share = self._share()
+    def _sharding(self) -> Sharding:
+        length, share = self._epoch_length(), self._share()
         rank, world_size = (0, 1) if share else self._ranks.resolve(self._order.random)
         if self.drop_last and length < self.batch_size * world_size:
             raise LoaderError(
@@ -210,22 +209,26 @@ class RemoteDataset(IterableDataset[Any]):
             )
         return Sharding(self.batch_size, rank, world_size, self.drop_last, self._pad, share)
 
-    def _basis(self, place: Position, draw: str = "", saved: Mapping[str, Any] | None = None) -> state.Basis:
+    def _invariants(
+        self, position: Position, draw: str = "", saved: Mapping[str, Any] | None = None
+    ) -> Invariants:
         info, order = self._connection.info(), self._order
-        basis: state.Basis = {"size": info.size, "fingerprint": info.fingerprint}
+        invariants: Invariants = {"size": info.size, "fingerprint": info.fingerprint}
         if saved and info.former_fingerprint and saved.get("fingerprint") == info.former_fingerprint:
-            basis["fingerprint"] = info.former_fingerprint
-        basis |= {"seed": order.seed, "order": order.describe()}
-        if order.sampler is None or not place.samples or place.complete:
-            return basis
+            invariants["fingerprint"] = info.former_fingerprint
+        invariants |= {"seed": order.seed, "order": order.describe()}
+        if order.sampler is None or not position.samples or position.complete:
+            return invariants
         share = self._share()
         by_share = "world_size" in saved if saved else share is not None
         if by_share:  # Each rank has a draw of its own, which a common state cannot hold.
-            return basis | order.describe_share(share[1] if share else 1)
-        return basis | {"draw": draw or checksum(order.of_epoch(info.size, place.epoch, scratch=True))}
+            return invariants | order.describe_share(share[1] if share else 1)
+        return invariants | {
+            "draw": draw or checksum(order.of_epoch(info.size, position.epoch, on_copy=True))
+        }
 
 
-def _whole(name: str, value: int, least: int, most: int) -> int:
+def _integer(name: str, value: int, least: int, most: int) -> int:
     if not hasattr(value, "__index__") or not least <= operator.index(value) <= most:
         raise ValueError(f"{name} must be a whole number from {least:,} to {most:,}, not {value!r}.")
     return operator.index(value)

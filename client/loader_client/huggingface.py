@@ -155,9 +155,8 @@ class _Evaluation(_Batches, DataLoaderStateMixin):  # type: ignore[misc]
         try:
             for step in range(self._steps):
                 before = self.source.stats()["samples"]
-                inputs = next(
-                    batches, inputs
-                )  # A rank that is a step short repeats one, which counts for nothing.
+                # A rank that is a step short repeats one, which counts for nothing.
+                inputs = next(batches, inputs)
                 self._rows = self._from_each_rank(int(self.source.stats()["samples"] - before))
                 self.end_of_dataloader = step == self._steps - 1
                 yield inputs

@@ -1,7 +1,10 @@
 """Which sample stands at which position of an epoch. Batch size and world size play no part."""
 
+import functools
 import hashlib
+import zlib
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,21 @@ from loader_client.samplers import find_share, scratch_copy, seeded
 from loader_protocol.hashing import stream, word
 
 Indices = NDArray[np.int64]
+
+
+@dataclass(eq=False)
+class EpochOrder:
+    seed: int
+    epoch: int
+    indices: Indices
+
+    def at(self, positions: NDArray[np.integer]) -> Indices:
+        """Positions past the end wrap round."""
+        return self.indices[positions % len(self.indices)]
+
+    @functools.cached_property
+    def checksum(self) -> int:
+        return zlib.crc32(self.indices.tobytes())
 
 
 def permutation(size: int, seed: int, epoch: int) -> Indices:
@@ -54,11 +72,11 @@ class Order:
     def length(self, size: int) -> int:
         return self.population(size) if self.sampler is None else len(self.sampler)
 
-    def of_epoch(self, size: int, epoch: int, *, scratch: bool = False) -> Indices:
-        """With `scratch`, a copy of the sampler is drawn from."""
+    def of_epoch(self, size: int, epoch: int, *, on_copy: bool = False) -> Indices:
+        """With `on_copy`, a copy of the sampler is drawn from."""
         population = self.population(size)
         if self.sampler is not None:
-            picks = _checked(self._draw(self.seed, epoch, scratch), population, "The sampler")
+            picks = _checked(self._draw(self.seed, epoch, on_copy), population, "The sampler")
         else:
             picks = permutation(population, self.seed, epoch) if self.shuffle else np.arange(population)
         return picks if self.subset is None else _checked(self.subset, size, "indices")[picks]
@@ -85,8 +103,8 @@ class Order:
         before, self._sampler_epoch = self._sampler_epoch, epoch
         return int(epoch) if isinstance(epoch, int | np.integer) and epoch != before and epoch >= 0 else None
 
-    def _draw(self, seed: int, epoch: int, scratch: bool) -> Indices:
-        sampler = scratch_copy(self.sampler) if scratch else self.sampler
+    def _draw(self, seed: int, epoch: int, on_copy: bool) -> Indices:
+        sampler = scratch_copy(self.sampler) if on_copy else self.sampler
         try:
             with seeded(sampler, int(word("sampler", seed, epoch)), epoch):
                 return as_indices(sampler, "The sampler")

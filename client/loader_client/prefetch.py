@@ -1,18 +1,18 @@
-"""Keeps a few batches on order ahead of the trainer, across the end of an epoch too."""
+"""Prefetches a few batches ahead of the trainer, across the end of an epoch too."""
 
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from loader_client.errors import LoaderError
-from loader_client.order import Indices
+from loader_client.order import EpochOrder
 from loader_client.receive.pending import Assemble, PendingBatch
 from loader_client.receive.receiver import Receiver
-from loader_client.steps import Step
+from loader_client.sharding import Step
 
 
 @dataclass
@@ -22,60 +22,53 @@ class Counts:
     shared: int = 0
     replaced: int = 0
     waited: float = 0.0
-    began: float | None = None
+    first_asked: float | None = None
 
 
+@dataclass(eq=False)
 class Prefetch:
     """The batches of one pass. It lives on the trainer's thread."""
 
-    def __init__(
-        self, seed: int, epoch: int, order: Indices, steps: Iterator[Step], counts: Counts, *, guess: bool
-    ) -> None:
-        self.epoch = epoch
-        self.taken = 0
-        """Steps that have been handed out, or have failed."""
-        self.reached = 0
-        self._seed = seed
-        self._order = order
-        self._steps = steps
-        self._counts = counts
-        self._guess = guess
-        self._receiver: Receiver | None = None
-        self._queue: deque[tuple[Step, PendingBatch]] = deque()
+    order: EpochOrder
+    _steps: Iterator[Step]
+    _receiver: Receiver
+    _counts: Counts
+    _speculative: bool
+    _queue: deque[tuple[Step, PendingBatch]] = field(default_factory=deque)
+    taken: int = 0
+    """Steps that have been handed out, or have failed."""
+    reached: int = 0
 
     def __len__(self) -> int:
         return len(self._queue)
 
     def fill(self, depth: int, receiver: Receiver, assemble: Assemble) -> None:
-        """Have `depth` batches on order, or all that remain."""
-        again = []
-        if receiver is not self._receiver:  # After a fork or a failure, what was on order never comes.
-            again = [step for step, _ in self._queue]
+        """Have `depth` batches prefetched, or all that remain."""
+        resubmit = []
+        if receiver is not self._receiver:  # After a fork or a failure, what was requested never comes.
+            resubmit = [step for step, _ in self._queue]
             self._receiver, self._queue = receiver, deque()
-        while again or len(self._queue) < depth:
-            step = again.pop(0) if again else next(self._steps, None)
+        while resubmit or len(self._queue) < depth:
+            step = resubmit.pop(0) if resubmit else next(self._steps, None)
             if step is None:
                 return
             positions = np.arange(step.positions.start, step.positions.stop)
-            pending = PendingBatch(
-                self._seed, self.epoch, self._order, positions, assemble, guess=self._guess
-            )
-            self._queue.append((step, pending))
-            receiver.submit(pending, self._counts.waited)
+            batch = PendingBatch(self.order, positions, assemble, speculative=self._speculative)
+            self._queue.append((step, batch))
+            receiver.submit(batch, self._counts.waited)
 
     def take(self, refill: Callable[[], None]) -> tuple[Step, Any]:
         """The next batch. It leaves the queue only once it is returned, or has raised an error of its own."""
-        assert self._receiver
-        step, pending = self._queue[0]
-        if _spent(pending):  # An interrupt came while it was being handed over.
-            pending = PendingBatch(self._seed, self.epoch, self._order, pending.positions, pending.assemble)
-            self._queue[0] = step, pending
-            self._receiver.submit(pending, self._counts.waited)
+        step, batch = self._queue[0]
+        if _consumed(batch):  # An interrupt came while it was being handed over.
+            batch = PendingBatch(self.order, batch.positions, batch.assemble)
+            self._queue[0] = step, batch
+            self._receiver.submit(batch, self._counts.waited)
         counts, asked = self._counts, time.monotonic()
         try:
-            batch = self._receiver.take(pending)
+            result = self._receiver.take(batch)
         except Exception as error:
-            if _spent(pending):
+            if _consumed(batch):
                 self._advance()
             if isinstance(error, StopIteration):  # The loop would take it for the end of the epoch.
                 raise LoaderError("collate_fn raised StopIteration.") from error
@@ -83,30 +76,28 @@ class Prefetch:
         finally:
             counts.waited += time.monotonic() - asked
         refill()
-        counts.began = counts.began or asked
+        counts.first_asked = counts.first_asked or asked
         counts.batches += 1
         counts.samples += len(step.positions)
-        counts.shared += pending.shared
-        counts.replaced += len(pending.replaced)
+        counts.shared += batch.shared
+        counts.replaced += len(batch.replaced)
         self._advance()
-        return step, batch
+        return step, result
 
     def _advance(self) -> None:
         self.reached = self._queue.popleft()[0].reached
         self.taken += 1
 
     def confirm(self) -> None:
-        """The guess was right."""
-        self._guess = False
-        for _, pending in self._queue:
-            assert self._receiver
-            self._receiver.confirm(pending)
+        """The speculative batches are needed after all."""
+        self._speculative = False
+        for _, batch in self._queue:
+            self._receiver.confirm(batch)
 
     def cancel(self) -> None:
         while self._queue:
-            assert self._receiver
             self._receiver.cancel(self._queue.pop()[1])
 
 
-def _spent(pending: PendingBatch) -> bool:
-    return pending.done.is_set() and pending.result is None
+def _consumed(batch: PendingBatch) -> bool:
+    return batch.done.is_set() and batch.result is None

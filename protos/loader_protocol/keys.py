@@ -15,13 +15,6 @@ from zmq.utils import z85
 from loader_protocol.addresses import ENCRYPTED, LOCAL, AccessError
 
 KEY_FILE_VARIABLE = "LOADER_SERVER_KEY_FILE"
-HANDSHAKE_FAILED = (
-    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
-    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
-)
-"""Events of a socket monitor. Without one, a client with the wrong key sees only silence."""
-
 _KEY_BYTES = 32
 
 

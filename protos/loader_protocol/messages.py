@@ -56,6 +56,7 @@ class Welcome:
     dataset: DatasetInfo | None
     """None from an address that only lists members."""
     loaders: int = 0
+    """The number of workers."""
     lanes: int = 1
     """How many connections a trainer should open, so that as many I/O threads work for it."""
     members: list[str] = field(default_factory=list)
@@ -75,6 +76,7 @@ class Request:
     """Little-endian int64, one for each position."""
     field: str = ""
     guess: bool = False
+    """The request is a speculative prefetch."""
     waited: float = 0.0
     """Seconds that the trainer has spent waiting for batches so far."""
     order: int = 0
@@ -83,7 +85,7 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Confirm:
-    """This request is no longer a guess."""
+    """This request is no longer speculative."""
 
     id: int
 
@@ -103,7 +105,7 @@ class Batch:
     id: int
     runs: list[Run]
     shared: int = 0
-    """How many of the samples were made for another request."""
+    """How many of the samples were computed for another request."""
     bad: bytes = b""
     """Little-endian int64: bad samples that trainers with this seed have met since the last such news."""
 

@@ -40,7 +40,7 @@ class Report:
     addresses: list[str]
     members: list[str]
     loaders: list[int]
-    """Their process ids."""
+    """The workers' process ids."""
     restarts: int
     busy: float
     """Seconds that workers have spent on samples, waits for storage included."""

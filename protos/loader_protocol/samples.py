@@ -32,7 +32,7 @@ DEFAULT_FACTORIES: dict[type, str] = {
 
 @dataclass(frozen=True, slots=True)
 class Finish:
-    """What the client does to a tensor on the target device: `tensor.to(dtype) * scale + shift`."""
+    """The client's postprocessing of a tensor on the target device: `tensor.to(dtype) * scale + shift`."""
 
     dtype: Dtype
     scale: tuple[float, ...] = ()
@@ -47,7 +47,7 @@ class Layout:
     """The shape of one sample: a tree whose leaves take a run's columns in depth-first order.
 
     A "value" leaf takes the next of `Run.values`, and any other leaf the next of `Run.arrays`. A tensor
-    whose finish erases has one child, the rectangles: int32 rows of (top, left, height, width, seed).
+    whose postprocessing erases has one child, the rectangles: int32 rows of (top, left, height, width, seed).
     "each" has one child, and asks for a list with an item for each sample instead of a stacked batch.
     """
 
@@ -70,7 +70,7 @@ class Run:
     arrays: list[memoryview] = field(default_factory=list)
     values: list[list[Plain]] = field(default_factory=list)
     bad: str = ""
-    """If set, the run is one sample that cannot be made, for this reason, and that is to be replaced."""
+    """If set, the run is one sample that cannot be loaded, for this reason, and that is to be replaced."""
 
     def cut(self, start: int, stop: int) -> "Run":
         """Samples `start` to `stop` of this run, without a copy."""

@@ -29,7 +29,7 @@ def test_classes_targets_paths_and_order_are_image_folders(remote, photos):
     assert not hasattr(loader, "image_ids")
 
 
-def test_the_bytes_depend_on_neither_loaders_nor_batch_size_nor_cache(serve, photos):
+def test_the_bytes_depend_on_neither_workers_nor_batch_size_nor_cache(serve, photos):
     digests = set()
     for workers, cache in ((1, {"memory": 0, "window": 0}), (3, {})):
         server = serve(one_dataset(folder_dataset(photos), workers=workers, cache=cache))

@@ -9,7 +9,7 @@ from torch.utils.data import DistributedSampler, WeightedRandomSampler
 
 from loader_client import LoaderError
 from loader_client.order import Order, permutation
-from loader_client.steps import Sharding
+from loader_client.sharding import Sharding
 from loader_protocol.hashing import stream
 from loader_server.pipeline.keys import Keys
 

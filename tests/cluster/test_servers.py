@@ -108,7 +108,7 @@ def test_a_killed_server_is_done_without_and_used_again_when_it_returns(pair, ex
 
 def test_a_frozen_server_is_done_without_and_used_again_when_it_thaws(pair, expected, monkeypatch):
     monkeypatch.setattr(spread, "_LAG_SECONDS", 0.3)
-    monkeypatch.setattr(spread, "_BENCH_SECONDS", 0.5)
+    monkeypatch.setattr(spread, "_BACKOFF_SECONDS", 0.5)
     with load(tcp(*pair), timeout=8) as dataset:  # Sooner than a silent link is given up.
         try:
             assert digest_while(dataset, 0, lambda: os.kill(pair[1].pid, signal.SIGSTOP)) == expected(0)

@@ -33,21 +33,21 @@ def test_an_owner_depends_on_neither_the_batch_nor_the_order_of_the_list(weights
 
 
 def test_a_server_lags_only_when_far_behind_another():
-    pace = LatencyTracker()
-    assert not pace.lags("a", 100, ["b"])
-    pace.answered("b", 0.01)
-    assert not pace.lags("a", 1.5, ["b"]) and pace.lags("a", 2.5, ["b"])
-    pace.answered("c", 5)
-    assert not pace.lags("a", 30, ["c"]) and pace.lags("a", 50, ["c"])
+    tracker = LatencyTracker()
+    assert not tracker.lags(100, ["b"])
+    tracker.answered("b", 0.01)
+    assert not tracker.lags(1.5, ["b"]) and tracker.lags(2.5, ["b"])
+    tracker.answered("c", 5)
+    assert not tracker.lags(30, ["c"]) and tracker.lags(50, ["c"])
 
 
-def test_a_server_that_keeps_lagging_is_benched_for_longer_and_then_forgiven():
-    pace, now, rests = LatencyTracker(), 0, []
+def test_a_server_that_keeps_lagging_is_left_out_for_longer_and_then_forgiven():
+    tracker, now, backoffs = LatencyTracker(), 0, []
     for pause in [0, 0, 0, 0, 0, 0, 100]:
         now = start = now + pause
-        pace.bench("a", now)
-        assert pace.usable(["a"], now) == ["a"]
-        while "a" not in pace.usable(["a", "b"], now):
+        tracker.back_off("a", now)
+        assert tracker.usable(["a"], now) == ["a"]
+        while "a" not in tracker.usable(["a", "b"], now):
             now += 1
-        rests.append(now - start)
-    assert rests == [4, 8, 16, 32, 64, 64, 4]
+        backoffs.append(now - start)
+    assert backoffs == [4, 8, 16, 32, 64, 64, 4]

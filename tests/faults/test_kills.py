@@ -116,7 +116,7 @@ def test_a_trainer_rides_through_a_restart_and_refuses_other_data(tmp_path, phot
 def test_a_frozen_server_is_named_in_the_time_out_and_used_again_when_it_thaws(
     victim, undisturbed, monkeypatch
 ):
-    monkeypatch.setattr(link, "_PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(link, "_SILENCE_SECONDS", 0.5)
     server_process = psutil.Process(victim.pid)
     with connect(victim.address, timeout=4) as data:
         try:

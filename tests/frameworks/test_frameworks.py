@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
+from loader_client import LoaderError
 from tests.frameworks.jobs.common import EPOCHS, SCORED, STOP, logits_of, network, validation_set
 from tests.kit import ROOT, torchrun
 
@@ -120,3 +121,22 @@ def test_lightning_resumes_from_every_kind_of_checkpoint(server, tmp_path, when)
         resumed = fit(Module(server.address, 40), checkpoint=tmp_path / f"step={step}.ckpt")
         assert resumed["seen"] == unbroken["seen"][step:], step
         assert same_weights(resumed, unbroken), step
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("missing", ["_combined_loader_states_to_load", "_load_combined_loader_states"])
+def test_a_lightning_that_restores_in_another_way_trains_but_does_not_resume(server, tmp_path, missing):
+    from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+
+    from tests.frameworks.jobs.with_lightning import Module, fit
+
+    def remove(trainer, module):
+        loop = trainer.fit_loop
+        patch.delattr(loop if missing in vars(loop) else type(loop), missing)
+
+    saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)
+    callbacks = [saver, LambdaCallback(on_train_start=remove)]
+    with pytest.MonkeyPatch.context() as patch:
+        assert len(fit(Module(server.address, 40), callbacks)["seen"]) == 9
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(LoaderError, match="this release of Lightning"):
+        fit(Module(server.address, 40), callbacks, checkpoint=tmp_path / "step=1.ckpt")

@@ -1,22 +1,49 @@
 """Runs to a batch, shaped as `default_collate` would shape it, or by the user's `collate_fn`."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn, get_args
 
 import numpy as np
 import torch
 
-from loader_client.deliver.columns import BRANCHES, WRAPPERS, Column, read_run
 from loader_client.deliver.lookalikes import branch, stack_keeps_tv_tensors
-from loader_client.deliver.placement import Later, Placement
+from loader_client.deliver.placement import Deferred, Placement, numpy_dtype
 from loader_client.errors import LoaderError
 from loader_client.order import Indices
-from loader_protocol.samples import Layout, Run
+from loader_protocol.codec import ProtocolError, unpack_layout
+from loader_protocol.samples import Branch, Layout, Plain, Run, Wrapper
 
-_HOST = torch.device("cpu")
 _PYTHON_NUMBERS = ("bool", "int64", "float64", "complex128")
+BRANCHES = frozenset(get_args(Branch))
+WRAPPERS = frozenset(get_args(Wrapper))
+
+
+class Column(NamedTuple):
+    """One node of a layout, over the samples of a run."""
+
+    layout: Layout
+    length: int
+    data: Any
+    """A leaf's array or list, with a row for each sample. It is a view of the received frame."""
+    children: list["Column"]
+
+
+def read_run(run: Run) -> Column:
+    try:
+        return _read(unpack_layout(run.layout), run.count, iter(run.arrays), iter(run.values))
+    except (StopIteration, ValueError) as error:
+        raise ProtocolError(f"a run does not fit its layout: {error}") from None
+
+
+def _read(layout: Layout, count: int, arrays: Iterator[memoryview], values: Iterator[list[Plain]]) -> Column:
+    data: Any = None
+    if layout.kind == "value":
+        data = next(values)
+    elif layout.kind not in BRANCHES:
+        data = np.frombuffer(next(arrays), numpy_dtype(layout.dtype)).reshape(count, *layout.shape)
+    return Column(layout, count, data, [_read(child, count, arrays, values) for child in layout.children])
 
 
 @dataclass
@@ -26,27 +53,26 @@ class Collator:
     collate_fn: Callable[[list[Any]], Any] | None
     with_index: bool
 
-    def __call__(self, runs: list[Run], indices: Indices) -> Later:
-        columns = [read_run(run) for run in runs]
+    def __call__(self, runs: list[Run], indices: Indices) -> Deferred:
         if collate_fn := self.collate_fn:
-            samples = _samples(columns, Placement(_HOST, False, False))
+            samples = samples_of(runs, indices)
 
             def batch() -> Any:
                 return self.placement.move(collate_fn(samples()))
         else:
-            batch = self._stack(columns, indices, "sample")
+            batch = self._stack([read_run(run) for run in runs], indices, "sample")
         if not self.with_index:
             return batch
-        return lambda: _attach(batch(), torch.from_numpy(indices))
+        return lambda: _with_indices(batch(), torch.from_numpy(indices))
 
-    def _stack(self, columns: list[Column], indices: Indices, where: str, zipped: bool = False) -> Later:
+    def _stack(self, columns: list[Column], indices: Indices, where: str, zipped: bool = False) -> Deferred:
         layout = columns[0].layout
         if layout.kind == "each":
             return _samples(columns, self.placement)
         if any(column.layout.kind in WRAPPERS for column in columns):
             return self._stack_wrapped(columns, indices, where, zipped)
         for column in columns:
-            if column.layout is not layout and _outline(column.layout) != _outline(layout):
+            if column.layout is not layout and _signature(column.layout) != _signature(layout):
                 self._refuse(columns, column, indices, where)
         if layout.kind == "value":
             values = [value for column in columns for value in column.data]
@@ -65,7 +91,7 @@ class Collator:
             return lambda: [item() for item in items]
         return lambda: branch(layout, [item() for item in items])
 
-    def _stack_wrapped(self, columns: list[Column], indices: Indices, where: str, zipped: bool) -> Later:
+    def _stack_wrapped(self, columns: list[Column], indices: Indices, where: str, zipped: bool) -> Deferred:
         """Paths and text enums are listed as they are. Numbers and tensors are stacked as plain ones would be."""
         contents = [column.children[0] if column.layout.kind in WRAPPERS else column for column in columns]
         if all(content.layout.kind == "value" for content in contents):
@@ -99,17 +125,18 @@ class Collator:
         )
 
 
-def samples_of(runs: list[Run], indices: Indices) -> Later:
+def samples_of(runs: list[Run], indices: Indices) -> Deferred:
     """A plain list of the samples."""
-    return _samples([read_run(run) for run in runs], Placement(_HOST, False, False))
+    host = Placement(torch.device("cpu"), pin_memory=False, channels_last=False)
+    return _samples([read_run(run) for run in runs], host)
 
 
-def _samples(columns: list[Column], placement: Placement) -> Later:
+def _samples(columns: list[Column], placement: Placement) -> Deferred:
     parts = [_rows(column, placement) for column in columns]
     return lambda: [sample for part in parts for sample in part()]
 
 
-def _rows(column: Column, placement: Placement) -> Later:
+def _rows(column: Column, placement: Placement) -> Deferred:
     """Each sample on its own, with memory of its own."""
     layout = column.layout
     if layout.kind in BRANCHES:
@@ -140,7 +167,7 @@ def _child(column: Column, first: Layout, number: int) -> Column:
     return column.children[column.layout.keys.index(first.keys[number]) if first.keys else number]
 
 
-def _outline(layout: Layout) -> object:
+def _signature(layout: Layout) -> object:
     """What samples must share to be stacked."""
     if layout.kind in BRANCHES:
         return len(layout.children), set(layout.keys)
@@ -153,7 +180,7 @@ def _describe(layout: Layout) -> str:
     return "text or None" if layout.kind == "value" else f"{layout.dtype} of shape {list(layout.shape)}"
 
 
-def _attach(batch: Any, indices: torch.Tensor) -> Any:
+def _with_indices(batch: Any, indices: torch.Tensor) -> Any:
     if isinstance(batch, dict) and "index" not in batch:
         batch = copy.copy(batch)
         batch["index"] = indices

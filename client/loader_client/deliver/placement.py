@@ -24,7 +24,7 @@ from loader_client.deliver.tensors import map_tensors
 from loader_client.errors import LoaderError
 from loader_protocol.samples import Dtype, Finish
 
-Later = Callable[[], Any]
+Deferred = Callable[[], Any]
 """The part of the work that must run on the trainer's thread."""
 
 _OWN_FRAME_BYTES = 1 << 16
@@ -51,12 +51,12 @@ class Placement:
         self._stream = torch.cuda.Stream(self._device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
         self._channels_last = channels_last
         self._buffers = Buffers()
-        self._factors: dict[Finish, Later] = {}
+        self._factors: dict[Finish, Deferred] = {}
 
     def stack(
         self, parts: list[NDArray[Any]], dtype: Dtype, finish: Finish | None, erased: NDArray[Any] | None
-    ) -> Later:
-        """Join arrays along their first axis into one finished tensor. Runs on the receive thread."""
+    ) -> Deferred:
+        """Join arrays along their first axis into one postprocessed tensor. Runs on the receive thread."""
         patches = draw_patches(erased, parts[0].shape[1], finish) if finish and erased is not None else []
         with self._on_gpu():
             if self._device.type == "cpu":
@@ -70,13 +70,13 @@ class Placement:
             flat = [patch.fill.ravel() for patch in patches]
             fills = self._upload(self._join(flat, "float32", None)) if flat else None
 
-        def finish_on_device() -> torch.Tensor:
+        def postprocess_on_device() -> torch.Tensor:
             result = convert_on_device(arrive(), finish, scaling() if scaling else None)
             if fills:
                 erase_on_device(result, patches, fills())
             return result
 
-        return finish_on_device
+        return postprocess_on_device
 
     def move(self, batch: Any) -> Any:
         """Place the tensors in what a `collate_fn` returned. Runs on the trainer's thread."""
@@ -104,7 +104,7 @@ class Placement:
         """Pinned memory would otherwise start a context on GPU 0."""
         return torch.cuda.device(self._gpu) if self._gpu else contextlib.nullcontext()
 
-    def _upload_factors(self, finish: Finish) -> Later:
+    def _upload_factors(self, finish: Finish) -> Deferred:
         """They are uploaded once, and serve every batch."""
         if finish not in self._factors:
             staged = torch.from_numpy(factors(finish))
@@ -161,7 +161,7 @@ class Placement:
             tensor = tensor.permute(0, 3, 1, 2)
         return tensor.view(torch.bfloat16) if dtype == "bfloat16" else tensor, tensor.numpy()
 
-    def _upload(self, staged: torch.Tensor) -> Later:
+    def _upload(self, staged: torch.Tensor) -> Deferred:
         if self._stream is None:
             return functools.cache(functools.partial(staged.to, self._device))  # Blocking, for MPS's sake.
         with torch.cuda.stream(self._stream):

@@ -1,4 +1,4 @@
-"""The closing steps of a pipeline: float, normalise and erase. They run here so that the wire is uint8."""
+"""Postprocessing: float conversion, normalising and erasing. It runs here so that the wire is uint8."""
 
 from typing import Any, NamedTuple
 

@@ -1,26 +1,25 @@
-"""Turns tickets into requests, and asks again for whatever a lost or lagging server owed.
+"""Decides which server is asked for which samples. It touches no socket and reads no clock.
 
-A sample that one server cannot make is asked of one other before it counts as bad. Otherwise a host that has
-lost its storage would end the run, or change the stream.
+Each public method is an event, and `tick` returns the messages to send.
+
+- A submitted batch is completed exactly once, with its samples or an error, unless it is cancelled.
+- Whatever a lost or lagging server owed is asked for again.
+- A sample that fails on one server is retried on one other before it counts as bad. Otherwise a host that has
+  lost its storage would end the run, or change the stream.
 """
 
 import itertools
 import logging
-import zlib
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
 
 from loader_client.errors import LoaderError, SampleError
 from loader_client.order import Indices
-from loader_client.receive.bad_samples import BadSamples
-from loader_client.receive.link import Link
-from loader_client.receive.pending import PendingBatch
-from loader_client.receive.servers import ServerSet
-from loader_client.receive.spread import LatencyTracker, owners
-from loader_protocol.messages import Batch, Cancel, Confirm, Refusal, Request, Welcome
+from loader_client.receive.pending import BadSamples, PendingBatch
+from loader_client.receive.spread import Lane, LatencyTracker, owners
+from loader_protocol.messages import Batch, Cancel, Confirm, FromClient, Refusal
 from loader_protocol.text import printable
 
 log = logging.getLogger("loader_client")
@@ -28,193 +27,166 @@ log = logging.getLogger("loader_client")
 _MAX_REPLACEMENTS = 50
 
 
-class _Doubt(NamedTuple):
-    """One server's word that a sample cannot be made."""
+class _Task(NamedTuple):
+    """Slots of a batch that are still to be filled."""
 
-    address: str
-    reason: str
-
-
-class _Need(NamedTuple):
-    """Slots of a ticket that are still to be filled."""
-
-    pending: PendingBatch
+    batch: PendingBatch
     slots: Indices
-    doubt: _Doubt | None = None
+    failed_at: str = ""
+    """For a retry, the address of the server on which these samples failed."""
+    reason: str = ""
 
 
-@dataclass
-class _Piece:
-    """What one request asked for."""
-
-    need: _Need
-    link: Link
-    welcome: Welcome | None
-    """Tells the connection that carried the request from a later one on the same link."""
-    sent: float
-
-    @property
-    def lost(self) -> bool:
-        return self.link.welcome is not self.welcome
+class _InFlight(NamedTuple):
+    task: _Task
+    lane: Lane
+    sent_at: float
 
 
 class Dispatcher:
-    def __init__(self, server_set: ServerSet) -> None:
+    def __init__(self) -> None:
         self.waited = 0.0
-        self._server_set = server_set
+        """Seconds that the trainer has waited so far, for the servers' reports."""
+        self._servers: dict[str, list[Lane]] = {}
         self._latency = LatencyTracker()
         self._ids = itertools.count()
         self._turns = itertools.count()
-        self._unsent: list[_Need] = []
-        self._pieces: dict[int, _Piece] = {}
-        self._reported: set[str] = set()
+        self._unsent: list[_Task] = []
+        self._in_flight: dict[int, _InFlight] = {}
+        self._outbox: list[tuple[Lane, FromClient]] = []
+        self._warned: set[str] = set()
         self._bad = BadSamples()
-        self._checksums: dict[int, tuple[Indices, int]] = {}
 
-    def submit(self, pending: PendingBatch) -> None:
-        self._unsent.append(_Need(pending, np.arange(len(pending.positions))))
+    def submit(self, batch: PendingBatch) -> None:
+        self._unsent.append(_Task(batch, np.arange(len(batch.positions))))
 
-    def confirm(self, pending: PendingBatch, now: float) -> None:
-        pending.guess = False
-        for number, piece in self._pieces.items():
-            if piece.need.pending is pending and not piece.lost:
-                piece.sent = now
-                piece.link.send(Confirm(number))
+    def confirm(self, batch: PendingBatch, now: float) -> None:
+        batch.speculative = False
+        for number, request in self._in_flight.items():
+            if request.task.batch is batch:
+                self._in_flight[number] = request._replace(sent_at=now)
+                self._outbox.append((request.lane, Confirm(number)))
 
-    def cancel(self, pending: PendingBatch) -> None:
-        self._unsent = [need for need in self._unsent if need.pending is not pending]
-        for number in [number for number, piece in self._pieces.items() if piece.need.pending is pending]:
-            self._withdraw(number)
+    def cancel(self, batch: PendingBatch) -> None:
+        self._unsent = [task for task in self._unsent if task.batch is not batch]
+        for number, request in list(self._in_flight.items()):
+            if request.task.batch is batch:
+                self._withdraw(number)
 
-    def answered(self, batch: Batch, now: float) -> None:
-        if not (piece := self._pieces.get(batch.id)):
+    def answered(self, answer: Batch, now: float) -> None:
+        if answer.id not in self._in_flight:
             return
-        pending, remaining, doubt = piece.need
-        if sum(run.count for run in batch.runs) != len(remaining) or any(r.count < 1 for r in batch.runs):
-            raise LoaderError(f"The server at {piece.link.address} sent the wrong number of samples.")
-        del self._pieces[batch.id]
-        pending.shared += batch.shared
+        task, lane, sent_at = self._in_flight[answer.id]
+        batch, remaining = task.batch, task.slots
+        if sum(run.count for run in answer.runs) != len(remaining) or any(r.count < 1 for r in answer.runs):
+            raise LoaderError(f"The server at {lane.address} sent the wrong number of samples.")
+        del self._in_flight[answer.id]
+        batch.shared += answer.shared
         bad: dict[int, str] = {}
-        for run in batch.runs:
+        for run in answer.runs:
             slots, remaining = remaining[: run.count], remaining[run.count :]
             if run.bad:
                 bad[int(slots[0])] = run.bad
             else:
-                if self._bad and not pending.field_name:
-                    self._bad.mended(pending.indices[slots])
-                pending.fill(slots, run)
-        if (
-            batch.bad and len(self._server_set.serving()) == 1
-        ):  # Among several, one may have lost its storage.
-            self._bad.add(np.frombuffer(batch.bad, "<i8", len(batch.bad) // 8))
-        if bad:
-            self._ask_again(piece, bad)
+                if self._bad.indices and not batch.field_name:
+                    self._bad.indices.difference_update(batch.indices[slots].tolist())
+                batch.fill(slots, run)
+        if answer.bad and len(self._servers) == 1:  # Among several, one may have lost its storage.
+            self._bad.indices.update(np.frombuffer(answer.bad, "<i8", len(answer.bad) // 8).tolist())
+        if bad:  # They all go in one request, since a server holds only so many.
+            task = task._replace(slots=np.array([*bad]))
+            if not self._retry_elsewhere(task, lane, bad[task.slots[0]]):
+                self._replace_samples(task, lane, bad)
             return
-        if doubt:
-            text = f"The server at {doubt.address} fails where another does not: {doubt.reason}"
-            self._warn(doubt.address, text)
-        if not pending.guess:
-            self._latency.answered(piece.link.address, now - piece.sent)
+        if task.failed_at:
+            text = f"The server at {task.failed_at} fails where another does not: {task.reason}"
+            self._warn_once(task.failed_at, text)
+        if not batch.speculative:
+            self._latency.answered(lane.address, now - sent_at)
 
     def refused(self, number: int, refusal: Refusal) -> None:
-        if not (piece := self._pieces.pop(number, None)):
+        if number not in self._in_flight:
             return
+        task, lane, _ = self._in_flight.pop(number)
         if refusal.code != "sample":
-            self._fail(piece.need.pending, LoaderError(refusal.message))
-        elif self._may_doubt(piece):
-            self._unsent.append(piece.need._replace(doubt=_Doubt(piece.link.address, refusal.message)))
-        else:
-            self._fail(piece.need.pending, SampleError(refusal.message))
+            self._fail(task.batch, LoaderError(refusal.message))
+        elif not self._retry_elsewhere(task, lane, refusal.message):
+            self._fail(task.batch, SampleError(refusal.message))
 
-    def tick(self, now: float) -> None:
-        serving = self._server_set.serving()
-        usable = self._latency.usable(list(serving), now)
-        for number, piece in list(self._pieces.items()):
-            address, (pending, _, doubt) = piece.link.address, piece.need
-            if len(usable) > 1 and address in usable and not pending.guess:
-                others = [other for other in usable if other != address]
-                if self._latency.lags(address, now - piece.sent, others):
-                    self._latency.bench(address, now)
-                    usable = others
-            if piece.lost or (address not in usable and self._choices(usable, doubt)):
+    def tick(self, lanes: Collection[Lane], now: float) -> list[tuple[Lane, FromClient]]:
+        """Given the connections that take requests now, what to send on which."""
+        self._servers = {}
+        for lane in lanes:
+            self._servers.setdefault(lane.address, []).append(lane)
+        usable = self._latency.usable(list(self._servers), now)
+        for number, (task, lane, sent_at) in list(self._in_flight.items()):
+            others = _without(usable, lane.address)
+            needed_now = lane.address in usable and not task.batch.speculative
+            if needed_now and self._latency.lags(now - sent_at, others):
+                self._latency.back_off(lane.address, now)
+                usable = others
+            if lane not in lanes or (lane.address not in usable and _without(usable, task.failed_at)):
                 self._withdraw(number)
-                self._unsent.append(piece.need)
-        if self._unsent and usable and self._server_set.started:
-            self._unsent.sort(key=lambda need: (need.pending.epoch, need.pending.positions[0]))
-            for need in self._unsent:
-                choices = self._choices(usable, need.doubt) or self._choices(serving, need.doubt) or usable
-                self._send(need, {address: serving[address] for address in choices}, now)
+                self._unsent.append(task)
+        if usable:
+            self._unsent.sort(key=lambda task: (task.batch.order.epoch, task.batch.positions[0]))
+            for task in self._unsent:
+                # A retry would rather wait for a lagging server than go back to where it failed.
+                addresses = _without(usable, task.failed_at) or _without(self._servers, task.failed_at)
+                self._send(task, addresses or usable, now)
             self._unsent = []
+        outbox, self._outbox = self._outbox, []
+        return [(lane, message) for lane, message in outbox if lane in lanes]
 
-    @staticmethod
-    def _choices(addresses: Iterable[str], doubt: _Doubt | None) -> list[str]:
-        return [address for address in addresses if not doubt or address != doubt.address]
+    def _retry_elsewhere(self, task: _Task, lane: Lane, reason: str) -> bool:
+        """False if this was the retry, or if there is no other server."""
+        if task.failed_at or not _without(self._servers, lane.address):
+            return False
+        self._unsent.append(task._replace(failed_at=lane.address, reason=reason))
+        return True
 
-    def _may_doubt(self, piece: _Piece) -> bool:
-        return not piece.need.doubt and bool(self._server_set.serving().keys() - {piece.link.address})
-
-    def _ask_again(self, piece: _Piece, bad: dict[int, str]) -> None:
-        """All bad slots of an answer go in one request, since a server holds only so many."""
-        pending, slots = piece.need.pending, np.array([*bad])
-        if self._may_doubt(piece):
-            self._unsent.append(_Need(pending, slots, _Doubt(piece.link.address, bad[slots[0]])))
+    def _replace_samples(self, task: _Task, lane: Lane, reasons: dict[int, str]) -> None:
+        batch, slots = task.batch, task.slots
+        self._bad.indices.update(batch.indices[slots].tolist())
+        if excess := self._bad.excess(batch.order.indices, lane.dataset):
+            self._fail(batch, SampleError(f"{reasons[slots[-1]]} {excess}"))
             return
-        assert piece.welcome and piece.welcome.dataset
-        self._bad.add(pending.indices[slots])
-        if excess := self._bad.excess(pending.order, piece.welcome.dataset):
-            self._fail(pending, SampleError(f"{bad[slots[-1]]} {excess}"))
-            return
-        for slot, reason in bad.items():
-            if pending.replaced.get(slot, 0) >= _MAX_REPLACEMENTS:
-                self._fail(pending, SampleError(f"{reason} No good sample was found to replace it."))
+        for slot, reason in reasons.items():
+            if batch.replaced.get(slot, 0) >= _MAX_REPLACEMENTS:
+                self._fail(batch, SampleError(f"{reason} No good sample was found to replace it."))
                 return
-            self._warn(reason, f"{reason} Another sample takes its place.")
-            pending.replace(slot)
-        self._unsent.append(_Need(pending, slots))
+            self._warn_once(reason, f"{reason} Another sample takes its place.")
+            batch.replace(slot)
+        self._unsent.append(_Task(batch, slots))
 
-    def _send(self, need: _Need, servers: dict[str, list[Link]], now: float) -> None:
-        pending, slots, doubt = need
-        shares = [slots]
-        if len(servers) > 1:
-            weights = {a: max(1, link.welcome.loaders) for a, [link, *_] in servers.items() if link.welcome}
-            chosen = owners(pending.indices[slots], weights)
-            if doubt:  # It stays whole, so that the answer settles the doubt.
+    def _send(self, task: _Task, addresses: list[str], now: float) -> None:
+        shares = [task.slots]
+        if len(addresses) > 1:
+            weights = {address: self._servers[address][0].weight for address in addresses}
+            chosen = owners(task.batch.indices[task.slots], weights)
+            if task.failed_at:  # A retry stays whole, so that one answer tells whose fault it was.
                 chosen[:] = chosen[0]
-            shares = [slots[chosen == number] for number in range(len(servers))]
+            shares = [task.slots[chosen == number] for number in range(len(addresses))]
         turn = next(self._turns)
-        for lanes, share in zip(servers.values(), shares, strict=True):
-            if len(share):
-                number, link = next(self._ids), lanes[turn % len(lanes)]
-                self._pieces[number] = _Piece(need._replace(slots=share), link, link.welcome, now)
-                keys = (
-                    array[share].astype("<i8").tobytes() for array in (pending.positions, pending.indices)
-                )
-                positions, indices = keys
-                link.send(
-                    Request(
-                        number, pending.seed, pending.epoch, positions, indices,
-                        pending.field_name, pending.guess, self.waited, self._checksum(pending.order),
-                    )
-                )  # fmt: skip
-
-    def _checksum(self, order: Indices) -> int:
-        """Remembered for two orders, since prefetching crosses into the next epoch."""
-        if id(order) not in self._checksums:
-            latest = list(self._checksums.items())[-1:]
-            self._checksums = dict([*latest, (id(order), (order, zlib.crc32(order.tobytes())))])
-        return self._checksums[id(order)][1]
+        for address, slots in zip(addresses, shares, strict=True):
+            if len(slots):
+                lanes = self._servers[address]
+                number, lane = next(self._ids), lanes[turn % len(lanes)]
+                self._in_flight[number] = _InFlight(task._replace(slots=slots), lane, now)
+                self._outbox.append((lane, task.batch.request(number, slots, self.waited)))
 
     def _withdraw(self, number: int) -> None:
-        piece = self._pieces.pop(number)
-        if not piece.lost:
-            piece.link.send(Cancel(number))
+        self._outbox.append((self._in_flight.pop(number).lane, Cancel(number)))
 
-    def _warn(self, subject: str, text: str) -> None:
-        """Once for each subject."""
-        if subject not in self._reported:
-            self._reported.add(subject)
+    def _warn_once(self, subject: str, text: str) -> None:
+        if subject not in self._warned:
+            self._warned.add(subject)
             log.warning("%s", printable(text))
 
-    def _fail(self, pending: PendingBatch, error: LoaderError) -> None:
-        self.cancel(pending)
-        pending.settle(error)
+    def _fail(self, batch: PendingBatch, error: LoaderError) -> None:
+        self.cancel(batch)
+        batch.complete(error)
+
+
+def _without(addresses: Collection[str], unwanted: str) -> list[str]:
+    return [address for address in addresses if address != unwanted]

@@ -1,5 +1,7 @@
-"""One batch on its way."""
+"""A batch on its way, and the bad samples that have been replaced in such batches."""
 
+import itertools
+import math
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from loader_client.order import Indices
+from loader_client.order import EpochOrder, Indices
 from loader_protocol.hashing import stream, word
+from loader_protocol.messages import DatasetInfo, Request
 from loader_protocol.samples import Run
 
 Assemble = Callable[[list[Run], Indices], Callable[[], Any]]
@@ -17,15 +20,13 @@ Assemble = Callable[[list[Run], Indices], Callable[[], Any]]
 
 @dataclass(eq=False)
 class PendingBatch:
-    """The receive thread owns a ticket from when it is submitted until `done` is set."""
+    """The receive thread owns it from when it is submitted until `done` is set."""
 
-    seed: int
-    epoch: int
-    order: Indices
+    order: EpochOrder
     positions: Indices
     assemble: Assemble
     field_name: str = ""
-    guess: bool = False
+    speculative: bool = False
     done: threading.Event = field(default_factory=threading.Event)
     result: Callable[[], Any] | Exception | None = None
     shared: int = 0
@@ -33,32 +34,67 @@ class PendingBatch:
     """How often the sample in a slot has been replaced."""
 
     def __post_init__(self) -> None:
-        self.indices = self.order[self.positions % len(self.order)]
+        self.indices = self.order.at(self.positions)
         self._missing = len(self.positions)
         self._runs: dict[int, Run] = {}
+
+    def request(self, number: int, slots: Indices, waited: float) -> Request:
+        positions, indices = (keys[slots].astype("<i8").tobytes() for keys in (self.positions, self.indices))
+        seed, epoch, checksum = self.order.seed, self.order.epoch, self.order.checksum
+        return Request(
+            number, seed, epoch, positions, indices, self.field_name, self.speculative, waited, checksum
+        )
 
     def fill(self, slots: Indices, run: Run) -> None:
         """Take a run whose samples belong in these slots of the batch."""
         self._missing -= run.count
-        start = 0
-        if slots[-1] - slots[0] >= run.count:
-            for stop in (np.flatnonzero(np.diff(slots) > 1) + 1).tolist():
-                self._runs[int(slots[start])] = run.cut(start, stop)
-                start = stop
-        self._runs[int(slots[start])] = run.cut(start, run.count)
+        consecutive = slots[-1] - slots[0] < run.count
+        gaps = [] if consecutive else (np.flatnonzero(np.diff(slots) > 1) + 1).tolist()
+        for start, stop in itertools.pairwise([0, *gaps, run.count]):
+            self._runs[int(slots[start])] = run.cut(start, stop)
         if not self._missing:
             try:
-                self.settle(self.assemble([self._runs[slot] for slot in sorted(self._runs)], self.indices))
+                self.complete(self.assemble([self._runs[slot] for slot in sorted(self._runs)], self.indices))
             except Exception as error:
-                self.settle(error)
+                self.complete(error)
 
     def replace(self, slot: int) -> None:
         """Put another sample in a slot. It comes from the same order, so never from outside `indices`."""
         attempt = self.replaced[slot] = self.replaced.get(slot, 0) + 1
-        pick = stream(word("replace", self.seed, self.epoch, attempt), self.positions[slot : slot + 1])
-        self.indices[slot] = self.order[int(pick[0]) % len(self.order)]
+        pick = stream(
+            word("replace", self.order.seed, self.order.epoch, attempt), self.positions[slot : slot + 1]
+        )
+        self.indices[slot] = self.order.at(pick)[0]
 
-    def settle(self, result: Callable[[], Any] | Exception) -> None:
+    def complete(self, result: Callable[[], Any] | Exception) -> None:
         self.result = result
         self._runs = {}
         self.done.set()
+
+
+class BadSamples:
+    """Counts bad samples against those that the trainer uses, which may be few of the dataset's."""
+
+    def __init__(self) -> None:
+        self.indices: set[int] = set()
+        self._in_use = np.zeros(0, bool)
+        """Marks the samples of every order that has held a bad one."""
+        self._order: Indices | None = None
+        self._population = 0
+
+    def excess(self, order: Indices, info: DatasetInfo) -> str:
+        """Says so if there are more than `max_bad` allows."""
+        if order is not self._order:
+            if not len(self._in_use):
+                self._in_use = np.zeros(info.size, bool)
+            self._in_use[order], self._order = True, order
+            self._population = int(self._in_use.sum())
+        allowed = math.ceil(info.max_bad * self._population)
+        if len(self.indices) > allowed:  # The server may have listed some that this trainer never uses.
+            self.indices = {index for index in self.indices if 0 <= index < info.size and self._in_use[index]}
+        if len(self.indices) <= allowed:
+            return ""
+        return (
+            f"That makes {len(self.indices):,} bad samples of {self._population:,}, more than max_bad "
+            f"({info.max_bad:g}) allows. `loader-server check` lists them."
+        )

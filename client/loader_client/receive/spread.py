@@ -1,16 +1,26 @@
-"""Which server makes which sample, when there are several."""
+"""Which server computes which sample, when there are several."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from loader_client.order import Indices
 from loader_protocol.hashing import stream, uniform, word
+from loader_protocol.messages import DatasetInfo
 
 _LAG_SECONDS = 2.0
 _LAG_FACTOR = 8
-_BENCH_SECONDS = 4.0
-_MAX_BENCH_SECONDS = 64.0
+_BACKOFF_SECONDS = 4.0
+_MAX_BACKOFF_SECONDS = 64.0
+
+
+@dataclass(eq=False)
+class Lane:
+    """One connection that takes requests. A link that reconnects gets a new one."""
+
+    address: str
+    dataset: DatasetInfo
+    weight: int
 
 
 def owners(indices: Indices, weights: dict[str, int]) -> Indices:
@@ -25,27 +35,27 @@ def owners(indices: Indices, weights: dict[str, int]) -> Indices:
     return chosen
 
 
-@dataclass
 class LatencyTracker:
-    """How fast each server answers, and which are benched for lagging badly."""
+    """How fast each server answers, and which are left out for lagging badly."""
 
-    _seconds: dict[str, float] = field(default_factory=dict)
-    _benched: dict[str, tuple[float, float]] = field(default_factory=dict)
-    """Until when, and for how long that was."""
+    def __init__(self) -> None:
+        self._seconds: dict[str, float] = {}
+        self._backoff_seconds: dict[str, float] = {}
+        self._backoff_ends: dict[str, float] = {}
 
     def answered(self, address: str, seconds: float) -> None:
         self._seconds[address] = 0.8 * self._seconds.get(address, seconds) + 0.2 * seconds
 
     def usable(self, addresses: list[str], now: float) -> list[str]:
-        return [a for a in addresses if self._benched.get(a, (0, 0))[0] <= now] or addresses
+        return [a for a in addresses if self._backoff_ends.get(a, 0) <= now] or addresses
 
-    def lags(self, address: str, waited: float, others: list[str]) -> bool:
+    def lags(self, waited: float, others: list[str]) -> bool:
         known = [self._seconds[other] for other in others if other in self._seconds]
         return bool(known) and waited > max(_LAG_SECONDS, _LAG_FACTOR * min(known))
 
-    def bench(self, address: str, now: float) -> None:
+    def back_off(self, address: str, now: float) -> None:
         """Leave a server out for a while, and for longer if it has only just come back."""
-        until, last = self._benched.get(address, (0.0, 0.0))
-        again = last and now < until + _MAX_BENCH_SECONDS
-        seconds = min(2 * last, _MAX_BENCH_SECONDS) if again else _BENCH_SECONDS
-        self._benched[address] = (now + seconds, seconds)
+        seconds = _BACKOFF_SECONDS
+        if address in self._backoff_ends and now < self._backoff_ends[address] + _MAX_BACKOFF_SECONDS:
+            seconds = min(2 * self._backoff_seconds[address], _MAX_BACKOFF_SECONDS)
+        self._backoff_seconds[address], self._backoff_ends[address] = seconds, now + seconds

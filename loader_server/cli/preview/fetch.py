@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from loader_client import LoaderError, RemoteDataset
-from loader_client.steps import Sharding
+from loader_client.sharding import Sharding
 from loader_server.config.model import Config
 from loader_server.errors import ServerError
 from loader_server.server.launch import Server
