@@ -56,8 +56,7 @@ class Agreement:
         return first
 
     def _exchange(self, rank: int, world_size: int, topic: str, turn: int, values: Values) -> Values | None:
-        group = _group()
-        if group is None or group in _inherited or world_size == 1:
+        if not dist.is_available() or dist.group.WORLD in (None, *_inherited) or world_size == 1:
             return None
         if (rank, world_size) != (dist.get_rank(), dist.get_world_size()):
             return None  # It is one of a subgroup, and nothing says which ranks are the others.
@@ -85,8 +84,5 @@ def _attempt(pid: int, rank: int, world_size: int) -> str:
     return f"{prefix}/{store.add(f'{prefix}/starts/{rank}', 1)}"
 
 
-def _group() -> object:
-    return dist.group.WORLD if dist.is_available() else None
-
-
-os.register_at_fork(after_in_child=lambda: _inherited.append(_group()))
+if dist.is_available():
+    os.register_at_fork(after_in_child=lambda: _inherited.append(dist.group.WORLD))

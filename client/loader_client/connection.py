@@ -42,11 +42,6 @@ class Connection:
     def info(self) -> DatasetInfo:
         return self.target.info or self.receiver().info()
 
-    def cancel_speculative(self) -> None:
-        if self.speculative is not None:
-            self.speculative.cancel()
-        self.speculative = None
-
     def field(self, name: str) -> list[Any]:
         """One value for each sample of the dataset, fetched once."""
         if name not in self._fields:

@@ -54,7 +54,7 @@ class Pass(Iterator[Any]):
         if self._batches is None:
             self._batches = self._open()
         elif self._peeking and self._batches.taken:
-            self._stop_peeking()
+            self._take_cursor()
         batches = self._batches
         self._refill(batches, self.depth)
         if not self._ranks_checked and (batches.taken >= _PEEK_STEPS or not batches):
@@ -94,27 +94,25 @@ class Pass(Iterator[Any]):
             self.cursor.begin(self._start)
             self.close()
             raise StopIteration
-        batches = self.connection.speculative
-        if not self._peeking and batches is not None and self._start == Position(batches.order.epoch):
+        batches = None if self._peeking else self.connection.speculative
+        if batches is not None and self._start == Position(batches.order.epoch):
             self.connection.speculative = None
             batches.confirm()
         else:
-            if not self._peeking:
-                self.connection.cancel_speculative()
             batches = self._plan(self._start, speculative=False)
         weakref.finalize(self, batches.cancel)
         if not self._peeking:
             self._take_cursor()
         return batches
 
-    def _stop_peeking(self) -> None:
-        if self.order.sampler is not None:  # The peek drew from a copy.
+    def _take_cursor(self) -> None:
+        """Become the pass that checkpoints follow. Speculative batches that it has not taken were wrong."""
+        if self._peeking and self.order.sampler is not None:  # The peek drew from a copy.
             self.order.of_epoch(self.connection.info().size, self._start.epoch)
         self._peeking = False
-        self.connection.cancel_speculative()
-        self._take_cursor()
-
-    def _take_cursor(self) -> None:
+        if self.connection.speculative is not None:
+            self.connection.speculative.cancel()
+            self.connection.speculative = None
         self.cursor.begin(self._start)
         self.cursor.move(self, self._start, self._draw)
 

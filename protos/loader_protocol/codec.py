@@ -1,5 +1,6 @@
 """Messages to frames and back. Whatever is wrong with a peer's bytes raises `ProtocolError`."""
 
+import contextlib
 import dataclasses
 import functools
 import types
@@ -48,9 +49,9 @@ def decode_from_client(frames: Frames) -> FromClient:
     return message
 
 
-def _decode(frames: Frames, kinds: dict[str, Any], most: int) -> Any:
+def _decode(frames: Frames, kinds: dict[str, Any], max_items: int) -> Any:
     try:
-        version, *rest = _unpack(frames[0], most)
+        version, *rest = _unpack(frames[0], max_items)
         if type(version) is int and version != VERSION:
             raise VersionError(
                 f"the other side speaks protocol version {version} and this side version {VERSION}. "
@@ -95,9 +96,11 @@ def _pack(value: object, arrays: list[memoryview]) -> bytes:
     return packed
 
 
-def _unpack(packed: bytes | memoryview, most: int) -> Any:
-    most = min(len(packed), most)
-    return msgpack.unpackb(packed, unicode_errors=_TEXT, max_array_len=most, max_map_len=most, max_ext_len=0)
+def _unpack(packed: bytes | memoryview, max_items: int) -> Any:
+    max_items = min(len(packed), max_items)
+    return msgpack.unpackb(
+        packed, unicode_errors=_TEXT, max_array_len=max_items, max_map_len=max_items, max_ext_len=0
+    )
 
 
 @functools.cache
@@ -159,12 +162,10 @@ def _read_choice(choices: tuple[str, ...], data: Any, frames: Frames) -> Any:
 def _read_union(kinds: tuple[Any, ...], data: Any, frames: Frames) -> Any:
     if type(data) in kinds:
         return data
-    try:
-        return _reader(kinds[0])(data, frames)
-    except ProtocolError:
-        if len(kinds) == 1:
-            raise
-        return _read_union(kinds[1:], data, frames)
+    for kind in kinds[:-1]:
+        with contextlib.suppress(ProtocolError):
+            return _reader(kind)(data, frames)
+    return _reader(kinds[-1])(data, frames)
 
 
 def _read_exactly(kind: type, data: Any, frames: Frames) -> Any:

@@ -1,6 +1,7 @@
 """Replacing the tensors in whatever a `collate_fn` returned, with every class kept."""
 
 import copy
+import operator
 import types
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
 from typing import Any
@@ -71,15 +72,12 @@ def _parts(value: Any) -> Mapping[Any, Any]:
 
 def _replace(value: Any, parts: Mapping[Any, Any], changed: dict[Any, Any]) -> Any:
     """Containers are rebuilt by the rules of torch's `pin_memory`."""
-    if isinstance(value, MutableMapping | MutableSequence):
+    is_container = isinstance(value, Mapping | Sequence)
+    if not is_container or isinstance(value, MutableMapping | MutableSequence):
         clone = copy.copy(value)
+        assign: Any = operator.setitem if is_container else object.__setattr__  # A dataclass may be frozen.
         for key, part in changed.items():
-            clone[key] = part
-        return clone
-    if not isinstance(value, Mapping | Sequence):
-        clone = copy.copy(value)
-        for key, part in changed.items():
-            object.__setattr__(clone, key, part)  # A dataclass may be frozen.
+            assign(clone, key, part)
         return clone
     merged = {**parts, **changed}
     plain = merged if isinstance(value, Mapping) else list(merged.values())

@@ -80,7 +80,6 @@ class BadSamples:
         self._in_use = np.zeros(0, bool)
         """Marks the samples of every order that has held a bad one."""
         self._order: Indices | None = None
-        self._population = 0
 
     def excess(self, order: Indices, info: DatasetInfo) -> str:
         """Says so if there are more than `max_bad` allows."""
@@ -88,13 +87,13 @@ class BadSamples:
             if not len(self._in_use):
                 self._in_use = np.zeros(info.size, bool)
             self._in_use[order], self._order = True, order
-            self._population = int(self._in_use.sum())
-        allowed = math.ceil(info.max_bad * self._population)
+        population = int(np.count_nonzero(self._in_use))
+        allowed = math.ceil(info.max_bad * population)
         if len(self.indices) > allowed:  # The server may have listed some that this trainer never uses.
             self.indices = {index for index in self.indices if 0 <= index < info.size and self._in_use[index]}
         if len(self.indices) <= allowed:
             return ""
         return (
-            f"That makes {len(self.indices):,} bad samples of {self._population:,}, more than max_bad "
+            f"That makes {len(self.indices):,} bad samples of {population:,}, more than max_bad "
             f"({info.max_bad:g}) allows. `loader-server check` lists them."
         )

@@ -1,5 +1,6 @@
 """The links to all servers of a dataset: who is up, and whether they agree."""
 
+import functools
 import logging
 
 import zmq
@@ -24,7 +25,7 @@ _REJECTIONS = 5
 
 class ServerSet:
     def __init__(self, context: zmq.Context[zmq.Socket[bytes]], target: Target, trainer: str) -> None:
-        self._context = context
+        self._new_link = functools.partial(Link, context, key_file=target.key_file)
         self._target = target
         self._trainer = trainer
         self._links = {address: [self._new_link(address)] for address in (*target.addresses, *target.members)}
@@ -106,6 +107,3 @@ class ServerSet:
     def close(self) -> None:
         for link in self.links:
             link.close()
-
-    def _new_link(self, address: str) -> Link:
-        return Link(self._context, address, self._target.key_file)
