@@ -22,6 +22,9 @@ Box = tuple[float, float, float, float]
 REACH: dict[Filter, float] = {"bilinear": 1, "bicubic": 2, "box": 0.5, "hamming": 1, "lanczos": 3}
 """The radius of each antialiasing filter, in pixels of the coarser image."""
 
+_NUDGE = 2e-10
+"""Where a new pixel's centre falls exactly on an old one's, bicubic weights are 0, and the resizer then reads
+outside its buffer. A box leaves 1e-9 of room for this."""
 _SIMD_FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3"}
 
 
@@ -40,7 +43,7 @@ def resample(pixels: Pixels, height: int, width: int, kind: Filter, box: Box | N
     options = _options(kind)
     if box:
         options = options.copy()
-        options.crop_box = simd.CropBox(box[1], box[0], box[3] - box[1], box[2] - box[0])
+        options.crop_box = simd.CropBox(box[1] + _NUDGE, box[0] + _NUDGE, box[3] - box[1], box[2] - box[0])
     result = _canvas(height, width, channels)
     _resizer().resize(simd.ImageData(columns, rows, _pixel_type(channels), pixels.tobytes()), result, options)
     return _unpadded(np.ndarray((height, width, channels), np.uint8, result.get_buffer()))

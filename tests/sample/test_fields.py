@@ -43,3 +43,13 @@ def test_views_and_colours_reach_each_image_and_leave_text_alone():
     (first, second), (same, _) = result["left"], result["right"]
     assert np.array_equal(first.pixels, same.pixels) and not np.array_equal(first.pixels, second.pixels)
     assert result["text"] == "a caption"
+
+
+@pytest.mark.parametrize("kind", ["bicubic", "lanczos"])
+def test_a_crop_of_an_enlargement_is_right_where_pixel_centres_coincide(kind):
+    pixels = np.random.default_rng(0).integers(64, 192, (40, 40, 3), np.uint8)
+    enlarged = LazyImage.of(Decoded(pixels)).resize(200, 200, kind)
+    whole = enlarged.pixels().astype(int)
+    for start in range(20):
+        part = enlarged.crop((start, 19 - start, 11, 150)).pixels()
+        assert np.abs(part - whole[start : start + 11, 19 - start : 169 - start]).max() <= 2
