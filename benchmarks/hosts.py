@@ -117,7 +117,7 @@ def scale_ray(bench: Bench) -> Iterator[Setup]:
     ray.serve(network.folder / "data.yaml")
     wait_until(lambda: ray.log.read_text().count("serves at") == len(nodes), 120)
     bench.enter_context(network.switch.inside())
-    server_pids = [node.processes("server.child")[0].pid for node in nodes]
+    server_pids = [node.processes("server.running")[0].pid for node in nodes]
     return scaling([f"tcp://{node.ip}:5556" for node in nodes], server_pids, [f"tcp://{ray.head.ip}:5555"])
 
 

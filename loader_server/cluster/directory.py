@@ -17,8 +17,8 @@ from loader_protocol.keys import Key
 from loader_protocol.messages import BEAT_SECONDS, Beat, Bye, Hello, Message, Refusal, Status, Welcome
 from loader_protocol.report import CacheReport, Report
 from loader_server.cluster.modules import MAX_BYTES
-from loader_server.config.edits import find_edit
 from loader_server.config.model import Config
+from loader_server.config.reader import find_edit
 from loader_server.runtime.inputs.records import FileRecord, Inputs
 from loader_server.server.sockets import Peer, Sockets
 

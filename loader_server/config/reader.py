@@ -1,5 +1,6 @@
-"""From a YAML file or a dict to a `Config`."""
+"""From a YAML file or a dict to a `Config`, and whether the file has been edited since."""
 
+import functools
 import os
 import re
 from collections.abc import Mapping
@@ -13,9 +14,10 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from loader_protocol.hashing import digest
 from loader_server.config.fields import parse
+from loader_server.config.identity import identity
 from loader_server.config.model import Config, Settings
 from loader_server.errors import ServerError
-from loader_server.runtime.inputs.records import file_version
+from loader_server.runtime.inputs.records import Inputs, Version, file_version
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -156,3 +158,29 @@ class _Expander:
         if place[0] == "datasets" and len(place) > 1:
             self.used.setdefault(place[1], {})[name] = digest(os.environ[name])
         return os.environ[name]
+
+
+def find_edit(config: Config, name: str, inputs: Inputs) -> str:
+    """What has changed about this dataset, or nothing. It may take seconds, so never call it on the loop."""
+    if changed := next(iter(inputs.changed_files()), None):
+        return f"{changed.path} has changed since the server loaded it."
+    if config.path is None or not config.path.exists():
+        return ""
+    if (version := file_version(str(config.path))) == config.version:
+        return ""
+    try:
+        now = _identities_on_disk(config.path, version)
+    except ServerError as error:
+        return f"The config has been edited since the server started, and is now wrong. {error}"
+    if now.get(name) != _identities(config).get(name):
+        return f"The dataset {name!r} in {config.path} has been edited since the server started."
+    return ""
+
+
+@functools.lru_cache(maxsize=1)
+def _identities_on_disk(path: Path, version: Version) -> dict[str, str]:
+    return _identities(read_config(path, workers=1))
+
+
+def _identities(config: Config) -> dict[str, str]:
+    return {name: identity(dict(section)) for name, section in config.settings.datasets.items()}

@@ -12,7 +12,7 @@ from loader_server.config.model import DatasetConfig
 from loader_server.sample import resample
 from loader_server.sources.base import SourceSpec
 from loader_server.transforms.chain import split_prefix
-from loader_server.transforms.nesting import describe
+from loader_server.transforms.containers import describe
 from loader_server.transforms.transform import Transform
 
 SHARING = ("source", "decoding", "prefix", "rest", "errors", "code", "files", "libraries")

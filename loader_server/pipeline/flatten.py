@@ -19,7 +19,7 @@ from PIL import Image
 from loader_protocol.codec import pack_layout
 from loader_protocol.samples import DEFAULT_FACTORIES, TV_TENSORS, Dtype, Finish, Layout, Plain
 from loader_server.errors import ServerError
-from loader_server.sample.outputs import AsTensor, Each, Planes
+from loader_server.sample.field import AsTensor, Each, Planes
 
 _DTYPES: dict[np.dtype[Any], Dtype] = {np.dtype(n): n for n in typing.get_args(Dtype) if n != "bfloat16"}
 _NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from loader_server.pipeline.flatten import Flat, Stacked, TreeSpec, packed_layout
 from loader_server.pipeline.results import Failure, PackedRun
-from loader_server.sample.outputs import Planes
+from loader_server.sample.field import Planes
 from loader_server.sample.reader import Pixels
 
 Array = NDArray[Any] | Planes

@@ -19,14 +19,13 @@ from loader_server.pipeline.results import DatasetSummary, Failure
 from loader_server.pipeline.retries import Retries
 from loader_server.runtime.inputs.reads import Reads
 from loader_server.runtime.inputs.records import is_being_written
-from loader_server.sample.field import Value
+from loader_server.sample.field import Planes, Value
 from loader_server.sample.image import LazyImage
-from loader_server.sample.outputs import Planes
 from loader_server.sample.sample import Sample
 from loader_server.sources.base import SampleKey
 from loader_server.sources.versions import FileVersions
 from loader_server.transforms.chain import Chain, split_prefix
-from loader_server.transforms.nesting import run
+from loader_server.transforms.containers import run
 from loader_server.transforms.transform import Draws
 
 

@@ -16,8 +16,8 @@ from loader_protocol.text import suggest
 from loader_server.cache.memory import MemoryCache
 from loader_server.cache.pixels import PixelCache
 from loader_server.cache.store import Store
-from loader_server.config.edits import find_edit
 from loader_server.config.model import Config
+from loader_server.config.reader import find_edit
 from loader_server.decode.self_check import check_window_decoder
 from loader_server.errors import ServerError
 from loader_server.pipeline.decoder import Decoder
@@ -25,9 +25,8 @@ from loader_server.pipeline.description import RECIPE, Description, libraries
 from loader_server.pipeline.pipeline import Pipeline
 from loader_server.pipeline.results import DatasetSummary, Inspected
 from loader_server.pipeline.retries import Retries
-from loader_server.runtime.inputs.listings import count_changes
 from loader_server.runtime.inputs.recorder import Recorder
-from loader_server.runtime.inputs.records import Inputs
+from loader_server.runtime.inputs.records import Inputs, count_changes
 from loader_server.runtime.open_files import reopened_after_fork
 from loader_server.sources.base import Context, Source
 from loader_server.sources.labels.classes import check_splits

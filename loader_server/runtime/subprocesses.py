@@ -1,12 +1,15 @@
-"""Child processes that end with their parent."""
+"""Forking safely: children that end with their parent, and what must be settled before a fork."""
 
 import contextlib
 import ctypes
+import json
 import os
 import pickle
 import signal
+import subprocess
 import sys
 import traceback
+import urllib.request
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -18,6 +21,10 @@ T = TypeVar("T")
 
 _PR_SET_PDEATHSIG = 1
 _is_child = False
+_QUERY = """
+import json, urllib.request as request, _scproxy
+print(json.dumps([request.getproxies(), _scproxy._get_proxy_settings().get("exceptions", [])]))
+"""
 
 
 def depend_on(parent: int, oom_score: int) -> None:
@@ -73,3 +80,14 @@ def _answer(work: Callable[[], object], parent: int, descriptor: int) -> None:
             pickle.dump(current_inputs(), pipe, protocol=5)
     finally:
         os._exit(0)
+
+
+def export_system_proxies() -> None:
+    """Call it before forking. urllib, and so botocore and requests, ask macOS only if no variable is set."""
+    if sys.platform == "darwin" and not urllib.request.getproxies_environment():
+        # A new interpreter asks: the system's libraries would leave this process unsafe to fork.
+        answer = subprocess.run([sys.executable, "-I", "-c", _QUERY], capture_output=True, check=False)
+        proxies, exceptions = json.loads(answer.stdout or "[{}, []]")
+        os.environ.update({f"{scheme}_proxy": proxy for scheme, proxy in proxies.items()})
+        hosts = [host.lstrip("*") for host in exceptions if host]
+        os.environ["no_proxy"] = ",".join(["localhost", "127.0.0.1", *hosts])

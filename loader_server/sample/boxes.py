@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loader_server.errors import ServerError
-from loader_server.sample.field import Annotation, Colour, Sides
+from loader_server.sample.field import Annotation, AsTensor, Colour, Sides
 from loader_server.sample.mask import Mask
-from loader_server.sample.outputs import AsTensor
 from loader_server.sample.reader import Region
 from loader_server.sample.resample import Filter
 from loader_server.sample.warp import Matrix, WarpFilter, corners_moved

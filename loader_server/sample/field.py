@@ -1,10 +1,15 @@
-"""The parts of a sample. Each type of field says how it follows a change of geometry."""
+"""The parts of a sample. Each type of field says how it follows a change of geometry, and what it outputs."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, Self
 
-from loader_server.sample.reader import Region
+import numpy as np
+from numpy.typing import NDArray
+
+from loader_protocol.samples import Dtype, Finish
+from loader_server.errors import BadSample
+from loader_server.sample.reader import Pixels, Region
 from loader_server.sample.resample import Filter
 from loader_server.sample.warp import Matrix, WarpFilter
 
@@ -76,3 +81,40 @@ class Annotation(Field):
     @abstractmethod
     def from_torchvision(self, transformed: Any, height: int, width: int) -> Self:
         """The way back, for an image that now has this size."""
+
+
+@dataclass(slots=True)
+class Planes:
+    """An image that is sent as planes, and converted by the client."""
+
+    pixels: Pixels
+    finish: Finish | None = None
+    erased: NDArray[np.int32] | None = None
+
+
+@dataclass(slots=True)
+class AsTensor:
+    """An array that arrives as a tensor. With `dtype` it travels narrow, and the client widens it."""
+
+    array: NDArray[Any]
+    dtype: Dtype | None = None
+
+
+@dataclass(slots=True)
+class Each:
+    """A value that is batched as a list with an item for each sample, since its size varies."""
+
+    value: object
+
+
+def check_same_size(image: tuple[int, int], other: tuple[int, int], described: str) -> None:
+    """Sizes are height and width. `described` leads up to the other size: "its mask m.png is"."""
+    if image == other:
+        return
+    message = f"is {image[1]} x {image[0]}, but {described} {other[1]} x {other[0]}"
+    if image == other[::-1]:
+        message += (
+            ". One is turned: if the photo has an EXIF orientation, `exif: apply` suits labels drawn on it "
+            "upright, and `exif: ignore` labels drawn on it as stored"
+        )
+    raise BadSample(message)

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from loader_protocol.samples import Dtype
 from loader_server.errors import BadSample
-from loader_server.sample.field import Colour, Field, Sides
-from loader_server.sample.outputs import AsTensor, Planes
+from loader_server.sample.field import AsTensor, Colour, Field, Planes, Sides
 from loader_server.sample.reader import (
     SHRINKS,
     TURNS,

@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loader_server.errors import ServerError
-from loader_server.sample.field import Annotation, Colour, Sides
-from loader_server.sample.outputs import AsTensor
+from loader_server.sample.field import Annotation, AsTensor, Colour, Sides
 from loader_server.sample.reader import Region, cut
 from loader_server.sample.remap import SMALL_PIXELS, Remap, stretches
 from loader_server.sample.resample import Filter

@@ -77,13 +77,13 @@ class Decoded(ImageReader):
 class DecodedOnce(ImageReader):
     """Serves several windows from one decode."""
 
-    def __init__(self, image_reader: ImageReader) -> None:
-        self.height, self.width = image_reader.height, image_reader.width
-        self.scalable, self.orientation = image_reader.scalable, image_reader.orientation
-        self._image_reader = image_reader
+    def __init__(self, reader: ImageReader) -> None:
+        self.height, self.width = reader.height, reader.width
+        self.scalable, self.orientation = reader.scalable, reader.orientation
+        self._reader = reader
         self._levels: dict[int, Pixels] = {}
 
     def read(self, window: Region, shrink: int = 1) -> Pixels:
         if shrink not in self._levels:
-            self._levels[shrink] = self._image_reader.whole(shrink)
+            self._levels[shrink] = self._reader.whole(shrink)
         return cut(self._levels[shrink], window)

@@ -13,8 +13,7 @@ from loader_server.runtime.subprocesses import run_in_subprocess
 from loader_server.sample.sample import Sample
 from loader_server.sources.base import Decode, SampleKey, Source
 from loader_server.sources.names import Names
-from loader_server.sources.storage.fetching import IN_FLIGHT
-from loader_server.sources.storage.remote_files import RemoteFiles
+from loader_server.sources.storage.remote_files import IN_FLIGHT, RemoteFiles
 from loader_server.sources.storage.storage import Entry, Storage, each, import_driver
 from loader_server.sources.storage.urls import is_url, redact
 

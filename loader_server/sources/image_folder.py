@@ -9,7 +9,7 @@ import numpy as np
 from loader_protocol.hashing import digest
 from loader_server.config.fields import Location
 from loader_server.errors import ServerError
-from loader_server.runtime.logs import log
+from loader_server.runtime.logs import Progress, log
 from loader_server.runtime.subprocesses import run_in_subprocess
 from loader_server.sources.base import Context, Source
 from loader_server.sources.files import FileSource
@@ -17,7 +17,6 @@ from loader_server.sources.labels.classes import OWN, LabelledSpec
 from loader_server.sources.labels.numbering import Numbering
 from loader_server.sources.labels.splits import are_splits, role
 from loader_server.sources.names import Names
-from loader_server.sources.progress import Progress
 from loader_server.sources.storage.listing import EXTENSIONS, images_under, scan
 from loader_server.sources.storage.storage import each
 from loader_server.sources.storage.urls import is_url

@@ -13,13 +13,13 @@ import xxhash
 from loader_protocol.hashing import digest
 from loader_server.config.fields import Location, OneOrMore, locate
 from loader_server.errors import ServerError
+from loader_server.runtime.logs import Progress
 from loader_server.runtime.subprocesses import run_in_subprocess
 from loader_server.sources.base import Context, Source
 from loader_server.sources.files import FileSource
 from loader_server.sources.labels.classes import LabelledSpec
 from loader_server.sources.labels.column import Labels
 from loader_server.sources.names import Names
-from loader_server.sources.progress import Progress
 from loader_server.sources.rows import RowError, Rows
 from loader_server.sources.storage.listing import is_image
 from loader_server.sources.storage.urls import is_url

@@ -8,8 +8,8 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from loader_server.sample.sample import Sample
 from loader_server.sample.warp import affine, corners_moved
-from loader_server.transforms.conversion import Conversion
 from loader_server.transforms.transform import (
+    Conversion,
     Draws,
     Fill,
     PositiveRange,
@@ -48,11 +48,9 @@ class _Warping(Transform):
 
 
 class RandomRotation(_Warping):
-    expand: bool = False
+    fixed_draws = 1
 
-    @property
-    def draws(self) -> int:
-        return 1
+    expand: bool = False
 
     def __call__(self, sample: Sample, draws: Draws) -> None:
         angle = between(draws[0], *self.degrees)
@@ -69,6 +67,8 @@ class RandomRotation(_Warping):
 
 
 class RandomAffine(_Warping):
+    fixed_draws = 6
+
     translate: tuple[Probability, Probability] | None = None
     scale: PositiveRange | None = None
     shear: Shear | None = None
@@ -78,10 +78,6 @@ class RandomAffine(_Warping):
         if self.shear is not None and len(self.shear) not in (2, 4):
             raise ValueError(f"shear should be 1, 2 or 4 numbers, not {len(self.shear)}.")
         return self
-
-    @property
-    def draws(self) -> int:
-        return 6
 
     def __call__(self, sample: Sample, draws: Draws) -> None:
         height, width = sample.size

@@ -9,8 +9,14 @@ from numpy.typing import NDArray
 from pydantic import AfterValidator, BeforeValidator
 
 from loader_server.sample.sample import Sample
-from loader_server.transforms.conversion import Conversion
-from loader_server.transforms.transform import Draws, PositiveRange, Size, Transform, between, listed
+from loader_server.transforms.transform import (
+    Draws,
+    PositiveRange,
+    Size,
+    Transform,
+    between,
+    listed,
+)
 
 _REACH = 3.3
 """Sigmas. All that lies further out weighs a thousandth, a quarter of a level."""
@@ -33,6 +39,8 @@ def _kernel(size: int, sigma: float) -> NDArray[np.float32]:
 
 
 class GaussianBlur(Transform):
+    ignores_values = True
+
     kernel_size: Annotated[Size, AfterValidator(_odd)]
     """Width and height, in that order."""
     sigma: Annotated[PositiveRange, BeforeValidator(_pair)] = (0.1, 2.0)
@@ -47,6 +55,3 @@ class GaussianBlur(Transform):
         sample.map_pixels(
             lambda pixels: cv2.sepFilter2D(pixels, -1, across, down, borderType=cv2.BORDER_REFLECT_101)
         )
-
-    def commutes(self, conversion: Conversion) -> bool:
-        return True

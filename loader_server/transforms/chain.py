@@ -7,19 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loader_server.errors import ServerError
-from loader_server.sample.field import Annotation, Field, Opaque
+from loader_server.sample.field import Annotation, Field, Opaque, Planes
 from loader_server.sample.image import LazyImage
-from loader_server.sample.outputs import Planes
 from loader_server.sample.reader import Pixels
 from loader_server.sample.sample import Sample
-from loader_server.transforms.containers import spliced
-from loader_server.transforms.conversion import Conversion, check_channels
+from loader_server.transforms.containers import Views, count_draws, run, spliced
 from loader_server.transforms.erase import RandomErasing
-from loader_server.transforms.exchange import take_back
-from loader_server.transforms.nesting import count_draws, run
+from loader_server.transforms.external import take_back
 from loader_server.transforms.postprocessing import Postprocessing, Unchanged
-from loader_server.transforms.transform import Draws, Transform
-from loader_server.transforms.views import Views
+from loader_server.transforms.transform import Conversion, Draws, Transform, check_channels
 
 
 def split_prefix(transforms: Sequence[Transform]) -> tuple[tuple[Transform, ...], tuple[Transform, ...]]:

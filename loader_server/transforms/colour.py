@@ -11,8 +11,7 @@ from loader_server.errors import ServerError
 from loader_server.sample.image import LazyImage
 from loader_server.sample.sample import Sample
 from loader_server.transforms import tones
-from loader_server.transforms.conversion import Conversion
-from loader_server.transforms.transform import Draws, Occasional, Probability, Transform, between
+from loader_server.transforms.transform import Conversion, Draws, Occasional, Probability, Transform, between
 
 _ORDERS = list(itertools.permutations(range(4)))
 _Finite = Annotated[float, Field(allow_inf_nan=False)]
@@ -66,14 +65,12 @@ class Toning(Transform):
 
 
 class ColorJitter(Toning):
+    fixed_draws = 5
+
     brightness: Factor = None
     contrast: Factor = None
     saturation: Factor = None
     hue: Annotated[tuple[float, float] | None, _around(0, -0.5, 0.5)] = None
-
-    @property
-    def draws(self) -> int:
-        return 5
 
     def __call__(self, sample: Sample, draws: Draws) -> None:
         changes = (tones.brightness, tones.contrast, tones.saturation, tones.hue)
@@ -104,12 +101,10 @@ class RandomGrayscale(Occasional):
 
 
 class RandomSolarize(Transform):
+    fixed_draws = 1
+
     threshold: float = Field(ge=0, le=256)
     p: Probability = 0.5
-
-    @property
-    def draws(self) -> int:
-        return 1
 
     def __call__(self, sample: Sample, draws: Draws) -> None:
         floats = sample.image.is_float

@@ -1,22 +1,62 @@
-"""Compose, RandomApply, RandomChoice and RandomOrder."""
+"""Lists of transforms: how they are parsed and run, and the transforms that hold them."""
 
 import bisect
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PlainSerializer, PlainValidator, ValidationInfo, model_validator
 
+from loader_server.errors import ServerError
+from loader_server.sample.field import Opaque
 from loader_server.sample.sample import Sample
-from loader_server.transforms.conversion import Conversion
-from loader_server.transforms.nesting import Steps, count_draws, run
-from loader_server.transforms.transform import Draws, Probability, Transform
+from loader_server.transforms.transform import Conversion, Draws, Probability, Transform
+
+
+def _parse(entries: object, info: ValidationInfo) -> tuple[Transform, ...]:
+    assert info.context
+    if not isinstance(entries, list) or not entries:
+        raise ValueError("should be a list of one or more transforms.")
+    try:
+        return tuple(info.context["parse_transforms"](entries, "", info.context["base"]))
+    except ServerError as error:
+        raise ValueError(str(error)) from None
+
+
+def describe(transforms: tuple[Transform, ...] | list[Transform]) -> list[Any]:
+    """The transforms as plain data that is equal for equal transforms, however they were typed."""
+    return [(type(transform).__name__, transform.model_dump()) for transform in transforms]
+
+
+Transforms = Annotated[
+    tuple[Transform, ...], PlainValidator(_parse, json_schema_input_type=list[Any]), PlainSerializer(describe)
+]
+
+
+def run(transforms: tuple[Transform, ...], sample: Sample, draws: Draws) -> None:
+    """Apply the transforms, giving each its own part of the draws."""
+    start = 0
+    for transform in transforms:
+        if transform.needs_image:
+            for field in sample.fields.values():
+                if type(field) is Opaque:
+                    raise ServerError(
+                        f"is a {type(field.value).__name__} at {type(transform).__name__}, which needs one image "
+                        "of 1 or 3 channels. Move it before the transform that returned that."
+                    )
+        stop = start + transform.draws
+        transform(sample, draws[start:stop])
+        start = stop
+
+
+def count_draws(transforms: tuple[Transform, ...]) -> int:
+    return sum(transform.draws for transform in transforms)
 
 
 class _Container(Transform):
     needs_image = False
 
-    transforms: Steps
+    transforms: Transforms
 
     @property
     def runs_user_code(self) -> bool:
@@ -82,3 +122,30 @@ class RandomOrder(_Container):
     def __call__(self, sample: Sample, draws: Draws) -> None:
         order = sorted(range(len(self.transforms)), key=draws.__getitem__)
         run(tuple(self.transforms[number] for number in order), sample, draws[len(order) :])
+
+
+class Views(Transform):
+    """Several augmentations of one decode: `count` views through `transforms`, or one for each list in `each`."""
+
+    count: int = Field(2, ge=1, le=64)
+    transforms: Transforms = Field((), validate_default=False)
+    each: list[Transforms] = Field([], max_length=64)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if bool(self.transforms) == bool(self.each) or (self.each and "count" in self.model_fields_set):
+            raise ValueError(
+                "give `transforms` and `count`, or `each` with a list of transforms for each view."
+            )
+        return self
+
+    @property
+    def branches(self) -> list[tuple[Transform, ...]]:
+        return self.each or [self.transforms] * self.count
+
+    @property
+    def runs_user_code(self) -> bool:
+        return any(transform.runs_user_code for branch in self.branches for transform in branch)
+
+    def __call__(self, sample: Sample, draws: Draws) -> None:
+        raise ServerError("cannot be split into views inside another transform. Move Views out of it.")

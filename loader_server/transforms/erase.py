@@ -8,15 +8,16 @@ from pydantic import BeforeValidator
 
 from loader_server.sample.image import LazyImage
 from loader_server.sample.sample import Sample
-from loader_server.transforms.conversion import Conversion, check_channels
 from loader_server.transforms.transform import (
     Channels,
+    Conversion,
     Draws,
     PositiveRange,
     Probability,
     Range,
     Transform,
     between,
+    check_channels,
     keeps_black,
 )
 
@@ -27,6 +28,8 @@ Rectangle = tuple[int, int, int, int, int]
 
 
 class RandomErasing(Transform):
+    fixed_draws = 4 + 2 * _TRIES
+
     p: Probability = 0.5
     scale: Range = (0.02, 0.33)
     ratio: PositiveRange = (0.3, 3.3)
@@ -34,10 +37,6 @@ class RandomErasing(Transform):
         Literal["random"] | Channels, BeforeValidator(lambda value: "random" if value is None else value)
     ] = (0.0,)
     inplace: bool = False
-
-    @property
-    def draws(self) -> int:
-        return 4 + 2 * _TRIES
 
     @property
     def fill(self) -> tuple[float, ...]:

@@ -8,19 +8,16 @@ from numpy.typing import NDArray
 
 from loader_server.sample.reader import Pixels
 from loader_server.sample.sample import Sample
-from loader_server.transforms.conversion import Conversion
 from loader_server.transforms.transform import Occasional
 
 
 class _RandomFlip(Occasional):
+    ignores_values = True
     stackable = True
     horizontal: ClassVar[bool]
 
     def apply(self, sample: Sample) -> None:
         sample.flip(self.horizontal)
-
-    def commutes(self, conversion: Conversion) -> bool:
-        return True
 
     def on_stack(self, images: Pixels, draws: NDArray[np.float64]) -> Pixels:
         chosen = draws[:, 0] < self.p

@@ -9,8 +9,7 @@ from loader_server.sample.sample import Sample
 from loader_server.sample.warp import Matrix, affine
 from loader_server.transforms import tones
 from loader_server.transforms.colour import Toning
-from loader_server.transforms.conversion import Conversion
-from loader_server.transforms.transform import Draws, Fill, WarpInterpolation, keeps_black
+from loader_server.transforms.transform import Conversion, Draws, Fill, WarpInterpolation, keeps_black
 
 _MOVES = ("ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate")
 _BLENDS = {
@@ -92,11 +91,8 @@ class RandAugment(_Policy):
 
 
 class TrivialAugmentWide(_Policy):
+    fixed_draws = 3
     strongest = _Strongest(shear=0.99, degrees=135, blend=0.99, bits_lost=6, shift_pixels=32)
-
-    @property
-    def draws(self) -> int:
-        return 3
 
     def __call__(self, sample: Sample, draws: Draws) -> None:
         self.operate(sample, draws[0], draws[1], int(draws[2] * self.num_magnitude_bins))

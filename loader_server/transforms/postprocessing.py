@@ -11,8 +11,7 @@ from loader_server.errors import ServerError
 from loader_server.sample.image import LazyImage
 from loader_server.sample.reader import Pixels
 from loader_server.sample.sample import Sample
-from loader_server.transforms.conversion import UNIT, Conversion, check_channels
-from loader_server.transforms.transform import Channels, Draws, Transform
+from loader_server.transforms.transform import UNIT, Channels, Conversion, Draws, Transform, check_channels
 
 _DTYPE_ALIASES = {"float": "float32", "half": "float16", "double": "float64"}
 
@@ -63,10 +62,8 @@ class Postprocessing(Transform):
 class Unchanged(Postprocessing):
     """A transform between kinds of image that are all the same here."""
 
+    ignores_values = True
     needs_image = False
-
-    def commutes(self, conversion: Conversion) -> bool:
-        return True
 
 
 class ToImage(Unchanged):

@@ -7,7 +7,6 @@ from pydantic import model_validator
 
 from loader_server.sample.reader import Region
 from loader_server.sample.sample import Sample
-from loader_server.transforms.conversion import Conversion
 from loader_server.transforms.transform import (
     Draws,
     Interpolation,
@@ -24,6 +23,8 @@ _TRIES = 10
 
 
 class Resize(Transform):
+    ignores_values = True
+
     size: Sizes | None
     interpolation: Interpolation = "bilinear"
     max_size: Side | None = None
@@ -40,9 +41,6 @@ class Resize(Transform):
     def __call__(self, sample: Sample, draws: Draws) -> None:
         sample.resize(*self._target(*sample.size), self.interpolation, self.antialias is not False)
 
-    def commutes(self, conversion: Conversion) -> bool:
-        return True
-
     def _target(self, height: int, width: int) -> tuple[int, int]:
         if self.size and len(self.size) == 2:
             return self.size[0], self.size[1]
@@ -55,22 +53,18 @@ class Resize(Transform):
 
 
 class RandomResizedCrop(Transform):
+    fixed_draws = 2 + 2 * _TRIES
+    ignores_values = True
+
     size: Size
     scale: Range = (0.08, 1.0)
     ratio: PositiveRange = (3 / 4, 4 / 3)
     interpolation: Interpolation = "bilinear"
     antialias: bool | None = True
 
-    @property
-    def draws(self) -> int:
-        return 2 + 2 * _TRIES
-
     def __call__(self, sample: Sample, draws: Draws) -> None:
         sample.crop(self.window(*sample.size, draws))
         sample.resize(self.size[0], self.size[1], self.interpolation, self.antialias is not False)
-
-    def commutes(self, conversion: Conversion) -> bool:
-        return True
 
     def window(self, height: int, width: int, draws: Draws) -> Region:
         narrowest, widest = self.ratio

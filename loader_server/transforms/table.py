@@ -6,21 +6,19 @@ from typing import Any
 from loader_protocol.text import suggest
 from loader_server.config.fields import parse
 from loader_server.errors import ServerError
-from loader_server.transforms import postprocessing as closing
+from loader_server.transforms import postprocessing
 from loader_server.transforms.affine import RandomAffine, RandomRotation
 from loader_server.transforms.blur import GaussianBlur
 from loader_server.transforms.colour import ColorJitter, Grayscale, RandomGrayscale, RandomSolarize
-from loader_server.transforms.containers import Compose, RandomApply, RandomChoice, RandomOrder
-from loader_server.transforms.crop import CenterCrop, RandomCrop
+from loader_server.transforms.containers import Compose, RandomApply, RandomChoice, RandomOrder, Views
+from loader_server.transforms.crop import CenterCrop, Pad, RandomCrop
 from loader_server.transforms.erase import RandomErasing
 from loader_server.transforms.external import UserTransform
 from loader_server.transforms.flip import RandomHorizontalFlip, RandomVerticalFlip
-from loader_server.transforms.pad import Pad
 from loader_server.transforms.policies import RandAugment, TrivialAugmentWide
 from loader_server.transforms.resize import RandomResizedCrop, Resize
 from loader_server.transforms.torchvision import TorchvisionTransform, argument_names, torchvision_transforms
 from loader_server.transforms.transform import Transform
-from loader_server.transforms.views import Views
 
 _BUILT_IN: list[type[Transform]] = [
     CenterCrop,
@@ -45,13 +43,13 @@ _BUILT_IN: list[type[Transform]] = [
     Resize,
     TrivialAugmentWide,
     Views,
-    closing.ConvertImageDtype,
-    closing.Normalize,
-    closing.PILToTensor,
-    closing.ToDtype,
-    closing.ToImage,
-    closing.ToPureTensor,
-    closing.ToTensor,
+    postprocessing.ConvertImageDtype,
+    postprocessing.Normalize,
+    postprocessing.PILToTensor,
+    postprocessing.ToDtype,
+    postprocessing.ToImage,
+    postprocessing.ToPureTensor,
+    postprocessing.ToTensor,
 ]
 TRANSFORMS = {kind.__name__: kind for kind in _BUILT_IN}
 

@@ -11,8 +11,7 @@ from loader_protocol.text import suggest
 from loader_server.errors import ServerError
 from loader_server.sample.field import Annotation, Field
 from loader_server.sample.image import LazyImage
-from loader_server.transforms.exchange import hand_out
-from loader_server.transforms.external import ExternalTransform
+from loader_server.transforms.external import ExternalTransform, hand_out
 from loader_server.transforms.transform import Interpolation
 
 _ON_BATCHES = ("CutMix", "MixUp")

@@ -2,25 +2,51 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
+from loader_protocol.samples import Dtype, Finish
 from loader_server.config.fields import Section
+from loader_server.errors import ServerError
 from loader_server.sample.reader import Pixels
 from loader_server.sample.resample import Filter
 from loader_server.sample.sample import Sample
 from loader_server.sample.warp import WarpFilter
-from loader_server.transforms.conversion import Conversion
 
+UNIT = (1 / 255,)
 Draws = Sequence[float]
 """A sample's own random numbers for one transform, uniform from 0 up to 1."""
 
 Probability = Annotated[float, Field(ge=0, le=1)]
 
 MAX_SIDE = 32_768
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What the transforms that make floats do to a pixel: `value * scale + shift`, as `dtype`."""
+
+    dtype: Dtype = "uint8"
+    scale: tuple[float, ...] = (1.0,)
+    shift: tuple[float, ...] = (0.0,)
+    normalized: bool = False
+
+    @property
+    def is_unit(self) -> bool:
+        """Whether black becomes 0 and white 1."""
+        return self.scale == UNIT and not self.normalized
+
+    def finish(self, erase: tuple[tuple[float, ...], ...] = ()) -> Finish | None:
+        return None if self.dtype == "uint8" else Finish(self.dtype, self.scale, self.shift, erase)
+
+
+def check_channels(transform: str, given: int, channels: int) -> None:
+    if given > channels:
+        raise ServerError(f"has one channel at {transform}, which was given three values. Give it one.")
 
 
 class Transform(Section):
@@ -32,13 +58,17 @@ class Transform(Section):
     """What a lone value, as in `Resize: 256`, stands for, if not the first field."""
     needs_image: ClassVar[bool] = True
     """False for a transform that also takes whatever else a external transform has returned."""
+    fixed_draws: ClassVar[int] = 0
+    """`draws`, where that does not depend on the arguments."""
+    ignores_values: ClassVar[bool] = False
+    """Whether it only moves and averages pixels, and so `commutes` with every conversion."""
     stackable: ClassVar[bool] = False
     """Whether it has `on_stack`."""
 
     @property
     def draws(self) -> int:
         """How many random numbers a sample needs. With none the transform is deterministic, and can be cached."""
-        return 0
+        return self.fixed_draws
 
     @property
     def runs_user_code(self) -> bool:
@@ -49,7 +79,7 @@ class Transform(Section):
 
     def commutes(self, conversion: Conversion) -> bool:
         """Whether it may run before this conversion to floats instead of after it, and so on uint8."""
-        return False
+        return self.ignores_values
 
     def on_stack(self, images: Pixels, draws: NDArray[np.float64]) -> Pixels | None:
         """The same bytes for many small images of one size at once, or None if these cannot be done so."""
@@ -59,11 +89,9 @@ class Transform(Section):
 class Occasional(Transform):
     """A transform that is applied with the probability `p`."""
 
-    p: Probability = 0.5
+    fixed_draws = 1
 
-    @property
-    def draws(self) -> int:
-        return 1
+    p: Probability = 0.5
 
     def __call__(self, sample: Sample, draws: Draws) -> None:
         if draws[0] < self.p:

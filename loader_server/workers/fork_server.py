@@ -19,9 +19,8 @@ from typing import NoReturn
 from loader_server.cache.memory import MemoryCache
 from loader_server.errors import ServerError
 from loader_server.runtime.logs import log, log_to_stderr
-from loader_server.runtime.proxies import export_system_proxies
 from loader_server.runtime.shared_memory import SharedFile
-from loader_server.runtime.subprocesses import depend_on
+from loader_server.runtime.subprocesses import depend_on, export_system_proxies
 from loader_server.workers.build import build_all
 from loader_server.workers.channel import Channel
 from loader_server.workers.messages import CacheUse, Forked

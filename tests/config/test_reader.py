@@ -6,10 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loader_protocol.hashing import digest
-from loader_server.config.edits import find_edit
 from loader_server.config.fields import by_type
 from loader_server.config.model import CacheConfig, DatasetConfig, Settings
-from loader_server.config.reader import MAX_BYTES, read_config
+from loader_server.config.reader import MAX_BYTES, find_edit, read_config
 from loader_server.errors import ServerError
 from loader_server.pipeline.registry import DatasetRegistry
 from loader_server.runtime.inputs.records import Inputs

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torchvision.datasets import ImageFolder
 
 from loader_server.errors import ServerError
-from loader_server.sources import progress
+from loader_server.runtime import logs
 from loader_server.sources.names import Names
 from tests.kit import InProcess, folder_dataset
 
@@ -129,8 +129,8 @@ def test_the_fingerprint_survives_a_move_but_not_a_new_file(opened, files):
 
 def test_a_slow_index_shows_progress(opened, files, monkeypatch, caplog):
     files("d/a/1.jpg", "d/b/1.jpg")
-    monkeypatch.setattr(progress, "_FIRST_SECONDS", 0)
-    monkeypatch.setattr(progress, "log", logging.getLogger("progress"))
+    monkeypatch.setattr(logs, "_FIRST_SECONDS", 0)
+    monkeypatch.setattr(logs, "log", logging.getLogger("progress"))
     with caplog.at_level(logging.INFO):
         opened(data=folder("d"))
     assert "2 images so far" in caplog.text

@@ -16,7 +16,7 @@ import pytest
 
 from loader_client import RemoteDataset
 from loader_server.errors import ServerError
-from loader_server.sources.storage.fetching import IN_FLIGHT, Fetcher
+from loader_server.sources.storage.remote_files import IN_FLIGHT, Fetcher
 from tests.kit import InProcess, wait_until
 
 pytest.importorskip("s3fs")

@@ -13,9 +13,8 @@ import xxhash
 
 from loader_protocol.hashing import digest
 from loader_server.errors import ServerError
-from loader_server.runtime.proxies import export_system_proxies
-from loader_server.runtime.subprocesses import run_in_subprocess
-from loader_server.sources.storage.fetching import IN_FLIGHT
+from loader_server.runtime.subprocesses import export_system_proxies, run_in_subprocess
+from loader_server.sources.storage.remote_files import IN_FLIGHT
 from loader_server.sources.storage.storage import Storage
 from loader_server.sources.storage.transient import is_transient
 from loader_server.sources.storage.urls import redact

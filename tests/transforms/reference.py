@@ -14,7 +14,7 @@ from loader_server.sample.image import LazyImage
 from loader_server.sample.reader import Decoded
 from loader_server.sample.sample import Sample
 from loader_server.transforms.chain import Chain
-from loader_server.transforms.nesting import count_draws, run
+from loader_server.transforms.containers import count_draws, run
 from loader_server.transforms.table import parse_transforms
 
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loader_server.errors import ServerError
-from loader_server.sample.outputs import Planes
+from loader_server.sample.field import Planes
 from loader_server.transforms.chain import Chain, split_prefix
 from tests.kit import AUGMENT, MEAN, NORMALIZE, STD, InProcess, as_tensor, folder_dataset, picture
 from tests.transforms.reference import delivered, draws_for, sample_of, transforms_of, twins

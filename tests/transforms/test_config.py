@@ -8,7 +8,7 @@ from torchvision.transforms import v2
 
 from loader_protocol.hashing import digest
 from loader_server.errors import ServerError
-from loader_server.transforms.nesting import describe
+from loader_server.transforms.containers import describe
 from loader_server.transforms.table import TRANSFORMS
 from tests.kit import run_python
 from tests.transforms.reference import transforms_of
@@ -122,7 +122,7 @@ def test_built_in_transforms_need_no_torch_and_their_recipe_is_stable(tmp_path):
         from loader_server.sample.image import LazyImage
         from loader_server.sample.sample import Sample
         from loader_server.transforms.chain import Chain
-        from loader_server.transforms.nesting import describe
+        from loader_server.transforms.containers import describe
         from loader_server.transforms.table import parse_transforms
 
         transforms = parse_transforms({entries}, "", pathlib.Path.cwd())

@@ -11,7 +11,7 @@ from loader_client import RemoteDataset
 from loader_protocol.hashing import digest
 from loader_server.errors import ServerError
 from loader_server.runtime.user_code import seed_globals
-from loader_server.transforms.nesting import describe
+from loader_server.transforms.containers import describe
 from loader_server.transforms.table import TRANSFORMS
 from loader_server.transforms.torchvision import torchvision_transforms
 from tests.kit import NORMALIZE, InProcess, as_tensor, folder_dataset, one_dataset, picture

@@ -15,7 +15,7 @@ from loader_server.pipeline.flatten import Stacked, TreeSpec
 from loader_server.pipeline.keys import Keys
 from loader_server.pipeline.pipeline import Pipeline
 from loader_server.pipeline.results import Failure
-from loader_server.sample.outputs import Planes
+from loader_server.sample.field import Planes
 from loader_server.sample.reader import ImageReader
 from loader_server.workers.executor import Executor
 

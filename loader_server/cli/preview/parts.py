@@ -9,11 +9,9 @@ import torch
 from numpy.typing import NDArray
 
 from loader_server.sample.reader import Pixels
-from loader_server.transforms.containers import spliced
-from loader_server.transforms.conversion import Conversion
+from loader_server.transforms.containers import Views, spliced
 from loader_server.transforms.postprocessing import Postprocessing
-from loader_server.transforms.transform import Transform
-from loader_server.transforms.views import Views
+from loader_server.transforms.transform import Conversion, Transform
 
 
 @dataclass

@@ -19,8 +19,15 @@ import loader_protocol
 from loader_protocol.generators import is_installed
 from loader_server.errors import ServerError
 from loader_server.runtime.inputs import opens
-from loader_server.runtime.inputs.listings import RecordedEntry, Scan
-from loader_server.runtime.inputs.records import MISSING, FileRecord, Inputs, Listing, file_version
+from loader_server.runtime.inputs.records import (
+    MISSING,
+    FileRecord,
+    Inputs,
+    Listing,
+    RecordedEntry,
+    Scan,
+    file_version,
+)
 from loader_server.runtime.shared_memory import anonymous_file
 
 MAX_FILES = 10_000

@@ -7,8 +7,8 @@ import msgpack
 import numpy as np
 
 from loader_server.errors import BadSample
+from loader_server.sample.field import check_same_size
 from loader_server.sample.mask import Mask
-from loader_server.sources.sizes import check_same_size
 
 _GRID = 5
 """pycocotools moves each corner to the nearest fifth of a pixel, so nothing finer is worth keeping."""

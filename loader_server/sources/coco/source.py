@@ -9,12 +9,11 @@ from numpy.typing import NDArray
 from loader_server.config.fields import Location
 from loader_server.errors import ServerError
 from loader_server.runtime.subprocesses import run_in_subprocess
-from loader_server.sample.outputs import Each
+from loader_server.sample.field import Each
 from loader_server.sample.sample import Sample
 from loader_server.sources.base import Context, Decode, SampleKey, Source
-from loader_server.sources.coco.categories import Categories
 from loader_server.sources.coco.file import CocoFile
-from loader_server.sources.coco.index import CocoIndex
+from loader_server.sources.coco.index import Categories, CocoIndex
 from loader_server.sources.files import FileSource
 from loader_server.sources.labels.classes import FIX, ClassesSpec, agreed, log_origin, numberings
 from loader_server.sources.labels.numbering import BACKGROUND, Numbering

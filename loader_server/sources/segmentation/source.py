@@ -8,7 +8,9 @@ import numpy as np
 from loader_protocol.hashing import digest
 from loader_server.config.fields import Location
 from loader_server.errors import BadSample, ServerError
+from loader_server.runtime.logs import Progress
 from loader_server.runtime.subprocesses import run_in_subprocess
+from loader_server.sample.field import check_same_size
 from loader_server.sample.mask import Mask
 from loader_server.sample.sample import Sample
 from loader_server.sources.base import Context, Decode, SampleKey, Source
@@ -16,11 +18,8 @@ from loader_server.sources.files import FileSource
 from loader_server.sources.labels.classes import OWN, Classes, ClassesSpec, log_origin
 from loader_server.sources.labels.splits import are_twin_paths, are_twins, role
 from loader_server.sources.names import Names
-from loader_server.sources.progress import Progress
-from loader_server.sources.segmentation.label_map import Entries, Label, LabelMap
-from loader_server.sources.segmentation.mask_file import MaskReader
+from loader_server.sources.segmentation.masks import Entries, Label, LabelMap, MaskReader
 from loader_server.sources.segmentation.pairing import Stems, pair_up
-from loader_server.sources.sizes import check_same_size
 from loader_server.sources.storage.listing import images_under, scan
 from loader_server.sources.storage.storage import Storage
 from loader_server.sources.storage.urls import is_url

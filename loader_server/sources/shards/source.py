@@ -18,7 +18,7 @@ from loader_protocol.hashing import digest
 from loader_server.cache.records import verified
 from loader_server.errors import ServerError
 from loader_server.runtime.inputs.recorder import watch
-from loader_server.runtime.logs import log
+from loader_server.runtime.logs import Progress, log
 from loader_server.runtime.shared_memory import shared_zeros
 from loader_server.runtime.subprocesses import run_in_subprocess
 from loader_server.sample.sample import Sample
@@ -26,11 +26,9 @@ from loader_server.sources.base import Context, Decode, SampleKey, Source
 from loader_server.sources.labels.classes import LabelledSpec
 from loader_server.sources.labels.column import Labels
 from loader_server.sources.names import Names
-from loader_server.sources.progress import Progress
 from loader_server.sources.shards.index import FlatCopy, SavedIndex, ShardIndex, temporary_copy
-from loader_server.sources.storage.fetching import IN_FLIGHT, Fetcher
 from loader_server.sources.storage.patterns import expand
-from loader_server.sources.storage.remote_files import Checks
+from loader_server.sources.storage.remote_files import IN_FLIGHT, Checks, Fetcher
 from loader_server.sources.storage.storage import Entry, Storage, each, import_driver
 from loader_server.sources.storage.urls import is_url, redact
 

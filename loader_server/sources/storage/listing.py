@@ -8,8 +8,8 @@ from urllib.parse import quote, unquote
 
 from loader_server.errors import ServerError
 from loader_server.runtime.inputs.recorder import recorded_listing
+from loader_server.runtime.logs import Progress
 from loader_server.runtime.subprocesses import run_in_subprocess
-from loader_server.sources.progress import Progress
 from loader_server.sources.storage.storage import Storage
 from loader_server.sources.storage.urls import is_url, is_web, redact
 

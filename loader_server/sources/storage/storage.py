@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from loader_protocol.hashing import digest
 from loader_server.errors import ServerError
-from loader_server.runtime.proxies import export_system_proxies
+from loader_server.runtime.subprocesses import export_system_proxies
 from loader_server.sources.storage import drivers
 from loader_server.sources.storage.transient import causes, http_status, is_transient, s3_code
 from loader_server.sources.storage.urls import as_sent, is_url, is_web, redact
