@@ -1,0 +1,1 @@
+"""Stand-ins that make the library calls in the user's own Dataset faster, in workers alone."""

@@ -1,0 +1,25 @@
+"""Replaces a library's function, also where the user's code has bound it to a name of its own."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+Function = Callable[..., Any]
+
+
+def divert(function: Any, stand_in: Function) -> None:
+    """Make a Python function or method call `stand_in(original, *args, **kwargs)`.
+
+    The function stays the same object, so every reference to it is diverted. It must have no closure.
+    """
+    original = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+    original.__kwdefaults__ = function.__kwdefaults__
+    function.__wrapped__ = functools.update_wrapper(original, function)
+    del original.__wrapped__  # type: ignore[attr-defined]
+    function.__code__, function.__defaults__ = _diverted.__code__, None
+    function.__kwdefaults__ = {"_stand_in": functools.partial(stand_in, original)}
+
+
+def _diverted(*args: Any, _stand_in: Function, **kwargs: Any) -> Any:
+    return _stand_in(*args, **kwargs)

@@ -1,0 +1,57 @@
+"""Puts the stand-ins in place, and tells them what they may do while the user's code runs."""
+
+import functools
+import importlib
+import sys
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+from loader_protocol.report import CacheReport
+from loader_server.cache.pixels import PixelCache
+
+Optimize = Literal["auto", "exact", "none"]
+
+_STAND_INS: dict[str, str] = {}
+"""Each module of this package that has an `install()`, and the library that it needs."""
+
+
+@dataclass(slots=True)
+class _Settings:
+    optimize: Optimize = "none"
+    cache: PixelCache | None = None
+    counts: CacheReport = field(default_factory=CacheReport)
+
+
+current = _Settings()
+"""Outside `activated`, `optimize` is "none", and stand-ins pass calls through."""
+sped_up: Counter[str] = Counter()
+"""Calls that took a faster way in this process, under the name that the user knows them by."""
+
+
+def install() -> None:
+    """Stand in for the libraries that have been imported. It cannot be undone, so never call it in a trainer."""
+    for module, library in _STAND_INS.items():
+        if library in sys.modules:
+            _install(module)
+
+
+@functools.cache
+def _install(module: str) -> None:
+    importlib.import_module(f"{__package__}.{module}").install()
+
+
+class activated:
+    """The context in which the user's code runs. A class, since a generator would cost more for each sample."""
+
+    __slots__ = ("_inside", "_outside")
+
+    def __init__(self, optimize: Optimize, cache: PixelCache | None, counts: CacheReport) -> None:
+        self._inside = optimize, cache, counts
+
+    def __enter__(self) -> None:
+        self._outside = current.optimize, current.cache, current.counts
+        current.optimize, current.cache, current.counts = self._inside
+
+    def __exit__(self, *error: object) -> None:
+        current.optimize, current.cache, current.counts = self._outside
