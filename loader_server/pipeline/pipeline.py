@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from loader_server.cache.entries import Key
 from loader_server.cache.pixels import PixelCache
+from loader_server.intercept.session import activated
 from loader_server.pipeline.decoder import Decoder
 from loader_server.pipeline.description import CACHING, Description
 from loader_server.pipeline.flatten import Flat, Stacked, flatten
@@ -52,7 +53,9 @@ class Pipeline:
         retries: Retries,
     ) -> None:
         self.summary, self.source, self.decoder, self.retries = summary, decoder.source, decoder, retries
-        self._versions, self._cache = versions, cache
+        # The user's code reaches the cache through its library calls, and not by index.
+        self._versions, self._cache = versions, None if self.source.has_state else cache
+        self._activated = activated(self.source.optimize, cache, decoder.counts)
         self._prefix, rest = split_prefix(description.transforms)
         self._chain = Chain(rest)
         self._columns = self.source.columns()
@@ -104,7 +107,7 @@ class Pipeline:
 
         unsettled = (lambda index: is_being_written(reads.latest)) if reads else self.source.is_being_written
         retries = self.retries.knowing(keys.known_bad, unsettled)
-        with reads.tracking() if reads else contextlib.nullcontext():
+        with reads.tracking() if reads else contextlib.nullcontext(), self._activated:
             for row, index in enumerate(keys.indices.tolist()):
                 yield retries(one, index, row)
 

@@ -20,6 +20,7 @@ from loader_server.config.model import Config
 from loader_server.config.reader import find_edit
 from loader_server.decode.self_check import check_window_decoder
 from loader_server.errors import ServerError
+from loader_server.intercept.session import install
 from loader_server.pipeline.decoder import Decoder
 from loader_server.pipeline.description import RECIPE, Description, libraries
 from loader_server.pipeline.pipeline import Pipeline
@@ -156,6 +157,8 @@ class DatasetRegistry:
         source, description = self.source(name), self._describe(name)
         if source.has_state and description.transforms:
             raise ServerError("this source makes finished samples. Give its Dataset the transforms.")
+        if source.optimize != "none":
+            install()  # Only now, since it looks at which libraries the user's code has imported.
         if source not in self._file_versions:
             self._file_versions[source] = FileVersions(source)
             if self._cache_dir and not source.has_state:
@@ -166,7 +169,7 @@ class DatasetRegistry:
             _summarise(name, source, description),
             Decoder(source, description.options, self._stores.get(source), self.counts),
             self._file_versions[source],
-            None if source.has_state else self.cache,
+            self.cache,
             Retries(name, source.name, self._config.settings.sample_timeout / 3),
         )
 

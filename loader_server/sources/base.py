@@ -14,6 +14,7 @@ from loader_protocol.hashing import digest
 from loader_server.config.fields import Section
 from loader_server.config.identity import identity
 from loader_server.config.model import DatasetConfig
+from loader_server.intercept.session import Optimize
 from loader_server.sample.image import LazyImage
 from loader_server.sample.sample import Sample
 
@@ -49,6 +50,8 @@ class Source(ABC):
     """Whether `read` runs the user's code, which may read any file and change its worker."""
     persistent = False
     """Whether such a worker may go on into the next epoch."""
+    optimize: Optimize = "none"
+    """How far the library calls in that code may be sped up. The pipeline sees to it."""
 
     @abstractmethod
     def name(self, index: int) -> str:

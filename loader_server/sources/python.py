@@ -16,6 +16,7 @@ from pydantic import BeforeValidator
 from loader_protocol.hashing import word
 from loader_server.config.identity import identity
 from loader_server.errors import ServerError
+from loader_server.intercept.session import Optimize
 from loader_server.runtime.inputs.recorder import watching
 from loader_server.runtime.user_code import Generators, blaming_user, load_factory, seed_globals
 from loader_server.sample.field import Value
@@ -38,6 +39,8 @@ class PythonSpec(SourceSpec):
     kwargs: Annotated[dict[str, Any], BeforeValidator(lambda keys: {} if keys is None else keys)] = {}
     persistent: bool = False
     """Keep the workers from epoch to epoch, with whatever the Dataset has stored in them."""
+    optimize: Optimize = "auto"
+    """Speed up the Dataset's library calls: within 2 levels (auto), with no byte changed (exact), or not at all."""
     classes: Literal["own"] | None = None
     """Says that its classes may be numbered unlike those of another split."""
 
@@ -54,7 +57,8 @@ class PythonSpec(SourceSpec):
             if isinstance(dataset, torch.utils.data.IterableDataset) or not _is_map_style(dataset):
                 raise ServerError(self._refusal(dataset))
             source = PythonSource(dataset)
-        source.persistent, arguments, outline = self.persistent, _portable(self.kwargs), source.outline()
+        source.persistent, source.optimize = self.persistent, self.optimize
+        arguments, outline = _portable(self.kwargs), source.outline()
         source.fingerprint = identity(self.factory, arguments, outline)
         with contextlib.suppress(TypeError, ValueError):
             text = json.dumps((self.factory, arguments, outline), default=str)

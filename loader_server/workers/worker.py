@@ -49,7 +49,8 @@ def _perform(task: Task, registry: DatasetRegistry, slab: memoryview) -> Done:
         computation = dataset.listed(task.field, keys) if task.field else dataset.compute(keys, cached)
         packer = Packer(slab)
         packer.pack(computation.samples)
-        if floor == (memory and memory.floor):  # Else memory was given back under the reads.
+        # Memory may have been given back under the reads. The stand-ins in the user's code check each read.
+        if dataset.source.has_state or floor == (memory and memory.floor):
             break
     times = time.monotonic() - began, time.process_time() - cpu
     uses = counts.hits, counts.misses, counts.tile_hits
