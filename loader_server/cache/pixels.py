@@ -1,13 +1,13 @@
 """The pixel cache: decoded samples under a key of what they were made from. It knows no dataset and no index."""
 
 import functools
-import pickle
 from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from loader_server.cache.entries import Entries, Facts, Key
+from loader_server.cache.fields import pack_fields, unpack_fields
 from loader_server.cache.memory import MemoryCache
 from loader_server.sample.field import Field, Opaque
 from loader_server.sample.image import LazyImage
@@ -51,10 +51,9 @@ class PixelCache:
                 sample.fields[name] = field.with_reader(self.caching(_part(key, number), field.reader))
         rest = _part(key, _OTHER_FIELDS)
         if len(sample.fields) > 1 and self.fits(*sample.size) and not self.entries.get(rest):
-            packed = pickle.dumps(
-                {n: f for n, f in sample.fields.items() if not isinstance(f, LazyImage)}, protocol=5
-            )
-            self.entries.put(rest, Facts(1, len(packed)), packed)
+            others = {n: f for n, f in sample.fields.items() if not isinstance(f, LazyImage)}
+            if packed := pack_fields(others):
+                self.entries.put(rest, Facts(1, len(packed)), packed)
 
     def find(self, key: Key, original: Callable[[], ImageReader]) -> ImageReader | None:
         """A reader of one image, if it is kept at any shrink."""
@@ -90,8 +89,8 @@ class PixelCache:
         if not (entry := self.entries.get(_part(key, _OTHER_FIELDS))):
             return None
         packed = bytes(self.memory.view[entry[1] : entry[1] + entry[0].width])
-        # A worker of this server wrote it, and it is whole unless memory was given back meanwhile.
-        return pickle.loads(packed) if floor == self.memory.floor else None
+        # It is whole unless memory was given back meanwhile.
+        return unpack_fields(packed) if floor == self.memory.floor else None
 
 
 class _CachedReader(ImageReader):
