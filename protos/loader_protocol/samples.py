@@ -31,6 +31,15 @@ DEFAULT_FACTORIES: dict[type, str] = {
 
 
 @dataclass(frozen=True, slots=True)
+class Step:
+    """One arithmetic operation on a float image."""
+
+    operation: Literal["multiply", "divide", "add"]
+    values: tuple[float, ...]
+    """One for each channel, or one for all."""
+
+
+@dataclass(frozen=True, slots=True)
 class Finish:
     """The client's postprocessing of a tensor on the target device: `tensor.to(dtype) * scale + shift`."""
 
@@ -40,6 +49,8 @@ class Finish:
     shift: tuple[float, ...] = ()
     erase: tuple[tuple[float, ...], ...] = ()
     """The fill of each erased rectangle, by channel. An empty fill stands for normal noise."""
+    steps: tuple[Step, ...] = ()
+    """If given, they replace `scale` and `shift`, from which they differ only in how they round."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,32 +6,41 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from loader_protocol.samples import Finish
+from loader_protocol.samples import Finish, Step
 
 _BLOCK_BYTES = 1 << 19
-"""Converted at a time, so that the second and third pass over it find it in the CPU's cache."""
+"""Converted at a time, so that the later passes over it find it in the CPU's cache."""
+
+
+def _steps(finish: Finish) -> tuple[Step, ...]:
+    return finish.steps or (Step("multiply", finish.scale), Step("add", finish.shift))
 
 
 def convert_on_host(source: NDArray[Any], out: NDArray[Any], finish: Finish) -> None:
     """NumPy does this, because torch would take every core from the trainer."""
-    scale, shift = (np.array(x, out.dtype).reshape(-1, 1, 1) for x in (finish.scale, finish.shift))
+    steps = [
+        (getattr(np, step.operation), np.array(step.values, out.dtype).reshape(-1, 1, 1))
+        for step in _steps(finish)
+    ]
     rows = max(1, _BLOCK_BYTES * len(out) // max(1, out.nbytes))
     for start in range(0, len(out), rows):
         block = out[start : start + rows]
         block[...] = source[start : start + rows]
-        block *= scale
-        block += shift
+        for operation, values in steps:
+            operation(block, values, out=block)
 
 
 def factors(finish: Finish) -> NDArray[Any]:
-    """Scale and shift for `convert_on_device`. Halves are computed in float32, so that they are rounded once."""
+    """Each step's values for `convert_on_device`. Halves are computed in float32, so that they are rounded once."""
     dtype = np.float64 if finish.dtype == "float64" else np.float32
-    return np.array([finish.scale, finish.shift], dtype).reshape(2, -1, 1, 1)
+    return np.array(np.broadcast_arrays(*(step.values for step in _steps(finish))), dtype)[..., None, None]
 
 
 def convert_on_device(tensor: torch.Tensor, finish: Finish, factors: torch.Tensor | None) -> torch.Tensor:
     if factors is not None:
-        tensor = tensor.to(factors.dtype).mul_(factors[0]).add_(factors[1])
+        tensor = tensor.to(factors.dtype)
+        for step, values in zip(_steps(finish), factors, strict=True):
+            getattr(tensor, f"{step.operation}_")(values)
     return tensor.to(getattr(torch, finish.dtype))
 
 
