@@ -28,7 +28,7 @@ def private_folders():
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("LOADER_SERVER_SOCKET_DIR", folder)
         patch.setenv("XDG_CONFIG_HOME", os.path.join(folder, "config"))
-        for name in ("LOADER_SERVER_KEY_FILE", "RANK", "WORLD_SIZE"):
+        for name in ("LOADER_SERVER_KEY_FILE", "LOADER_SERVER_CACHE_DIR", "RANK", "WORLD_SIZE"):
             patch.delenv(name, raising=False)
         yield
 

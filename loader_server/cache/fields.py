@@ -55,7 +55,8 @@ def _from_extension(code: int, packed: bytes) -> object:
     if code == _TUPLE:
         return tuple(parts)
     if code == _FIELD:
-        return {_name(kind): kind for kind in _subclasses(Field)}[parts[0]](**parts[1])
+        kinds: dict[str, type] = {_name(kind): kind for kind in _subclasses(Field)}
+        return kinds[parts[0]](**parts[1])
     array = np.frombuffer(parts[2], parts[0]).reshape(parts[1])
     return array[()] if code == _SCALAR else array
 

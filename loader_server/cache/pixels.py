@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from loader_server.cache.entries import Entries, Facts, Key
 from loader_server.cache.fields import pack_fields, unpack_fields
 from loader_server.cache.memory import MemoryCache
+from loader_server.config.model import CacheConfig
 from loader_server.sample.field import Field, Opaque
 from loader_server.sample.image import LazyImage
 from loader_server.sample.reader import SHRINKS, ImageReader, Pixels, Region, cut, shrunk
@@ -18,6 +19,11 @@ _STACKED_PIXELS = 96 * 96
 """Up to this size, Python's cost for each sample outweighs the pixels'."""
 _OTHER_FIELDS = -1
 """Each image of a sample has an entry for each shrink. One more holds its other fields."""
+
+
+def open_cache(config: CacheConfig, memory: MemoryCache | None) -> "PixelCache | None":
+    """The cache over this memory tier and the section's disk tier. It starts no thread, and survives a fork."""
+    return PixelCache(memory) if memory else None
 
 
 class PixelCache:

@@ -18,7 +18,6 @@ SUBCOMMANDS = {
     "init": "init.command",
     "check": "check.command",
     "preview": "preview.command",
-    "prepare": "prepare.command",
     "run": "run",
     "status": "status.command",
     "schema": "schema",

@@ -1,5 +1,6 @@
 """What data.yaml may say. Sources and transforms check their own sections when they are built."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +8,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
 
-from loader_server.config.fields import Location, Section, expecting
+from loader_server.config.fields import Location, Section, expecting, locate
+
+CACHE_DIR_VARIABLE = "LOADER_SERVER_CACHE_DIR"
 
 
 def _check_address(address: str) -> str:
@@ -23,6 +26,13 @@ def _check_unit(size: int) -> int:
     return size
 
 
+def _or_variable(folder: object) -> object:
+    """A relative path in the variable starts at the working folder, as the shell's own do."""
+    if folder is None and (named := os.environ.get(CACHE_DIR_VARIABLE)):
+        return locate(named, Path.cwd())
+    return folder
+
+
 Bytes = Annotated[ByteSize, AfterValidator(_check_unit)]
 Address = Annotated[str, AfterValidator(_check_address)]
 Size = Annotated[Literal["auto"] | Bytes, expecting("auto, 0, or a size such as 8GB")]
@@ -32,7 +42,12 @@ Workers = Annotated[Literal["auto"] | Annotated[int, Field(ge=1, le=1024)], expe
 class CacheConfig(Section):
     memory: Size = Field("auto", description="Decoded pixels kept in memory.")
     window: Size = Field("auto", description="Finished samples kept for other trainers.")
-    dir: Location | None = Field(None, description="A folder for the tile store and saved indexes.")
+    dir: Annotated[Location | None, BeforeValidator(_or_variable)] = Field(
+        None,
+        validate_default=True,
+        description=f"A folder for decoded pixels and saved indexes. The default is {CACHE_DIR_VARIABLE}.",
+    )
+    disk: Size = Field("auto", description="The most that the decoded pixels in dir may take.")
 
 
 class DatasetConfig(Section):
@@ -48,7 +63,9 @@ class Settings(Section):
     workers: Workers = Field("auto", description="The number of worker processes.")
     address: Address | None = Field(None, description="Where other hosts reach the server.")
     key_file: Location | None = Field(None, description="The secret that a tcp:// address asks for.")
-    cache: Annotated[CacheConfig, BeforeValidator(lambda keys: {} if keys is None else keys)] = CacheConfig()
+    cache: Annotated[CacheConfig, BeforeValidator(lambda keys: {} if keys is None else keys)] = Field(
+        default_factory=CacheConfig
+    )
     max_clients: int = Field(128, ge=1, description="How many trainers may be connected at once.")
     client_allowance: ByteSize = Field(ByteSize(256 << 20), description="Unsent bytes held for one trainer.")
     sample_timeout: float = Field(60, gt=0, description="Seconds until a silent worker is replaced.")

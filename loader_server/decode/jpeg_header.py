@@ -18,8 +18,6 @@ class Header(NamedTuple):
     height: int
     width: int
     components: int
-    mcu_height: int
-    mcu_width: int
     size_at: int
     """The offset of the frame's height and width."""
     scan_at: int
@@ -57,8 +55,5 @@ def read_header(data: bytes) -> Header:
     sampling = data[frame + 7 : frame + 6 + 3 * components : 3]
     if not frame or not sampling or not 0 < height <= _MAX_SIDE or not 0 < width <= _MAX_SIDE:
         raise BadSample("has a damaged JPEG header")
-    if components == 1:  # A lone channel is coded block by block, whatever sampling it claims.
-        sampling = b"\x11"
     single = kind in _SEQUENTIAL and precision == 8 and components in (1, 3) and data[body] == components
-    mcu_height, mcu_width = 8 * max(factors & 15 for factors in sampling), 8 * (max(sampling) >> 4)
-    return Header(height, width, components, mcu_height, mcu_width, frame + 1, at, single, exif)
+    return Header(height, width, components, frame + 1, at, single, exif)

@@ -1,5 +1,4 @@
-"""The libjpeg-turbo inside Pillow, through ctypes, for the two things that no wheel's Python API offers:
-decoding a window, and rewriting a file with restart markers.
+"""The libjpeg-turbo inside Pillow, through ctypes, to decode a window, which no wheel's Python API offers.
 
 A fatal error in libjpeg ends the process, since Python cannot `longjmp`. So callers first show Pillow, which
 can, whatever may be fatal. In a file with one scan that is the header alone: damage after it only warns.
@@ -19,26 +18,21 @@ from PIL import _imaging, features
 
 from loader_server.sample.reader import Pixels, Region
 
-_ABIS = {"6.2": (62, 632, 520, 280), "8.0": (80, 656, 584, 316)}
-"""The version, the sizes of the two main structs, and the offset of the compressor's `restart_interval`."""
+_ABIS = {"6.2": (62, 632), "8.0": (80, 656)}
+"""The version, and the size of the main struct."""
 _ABI = _ABIS.get(features.version("jpg") or "") if features.check_feature("libjpeg_turbo") else None
 
 # The module's handle also finds the symbols of the libraries that it links. PyDLL keeps the GIL, which makes
 # each of the few hundred calls for an image cheaper.
 _lib = ctypes.PyDLL(_imaging.__file__)
 AVAILABLE = _ABI is not None and ctypes.sizeof(c_void_p) == 8 and hasattr(_lib, "jpeg_crop_scanline")
-_VERSION, _DECOMPRESS_BYTES, _COMPRESS_BYTES, _RESTART_AT = _ABI or (0, 0, 0, 0)
-_OPTIMIZE_AT = {62: 264, 80: 296}.get(_VERSION, 0)
-_JPEG_WIDTH_AT = 80  # From version 7 on, this field and not `image_width` goes into the frame header.
+_VERSION, _DECOMPRESS_BYTES = _ABI or (0, 0)
 
 _COLOUR_SPACES = {3: 2, 4: 7}
 """RGB and RGBX, by their number of channels."""
 _ONE = c_int.from_param(1)
 _MAX_ROWS = 65_536
-_ONE_ALLOCATION = 900_000_000
-"""Up to about this many bytes, libjpeg keeps the rows of an array end to end."""
 _Message = CFUNCTYPE(None, c_void_p)
-_RequestBlocks = CFUNCTYPE(c_void_p, c_void_p, c_int, c_int, c_uint, c_uint, c_uint)
 
 
 class _Errors(ctypes.Structure):
@@ -52,24 +46,12 @@ class _Errors(ctypes.Structure):
     )
 
 
-class _Memory(ctypes.Structure):
-    _fields_ = (
-        ("_unused", c_void_p * 5),
-        ("request_virt_barray", c_void_p),
-        ("_unused_too", c_void_p * 2),
-        (
-            "access_virt_barray",
-            CFUNCTYPE(POINTER(POINTER(ctypes.c_int16)), c_void_p, c_void_p, c_uint, c_uint, c_int),
-        ),
-    )
-
-
 class _Codec(ctypes.Structure):
-    """The start of `jpeg_decompress_struct`. Up to `image_height`, `jpeg_compress_struct` is the same."""
+    """The start of `jpeg_decompress_struct`."""
 
     _fields_ = (
         ("err", POINTER(_Errors)),
-        ("mem", POINTER(_Memory)),
+        ("mem", c_void_p),
         ("_common", c_char * 32),
         ("image_width", c_uint),
         ("image_height", c_uint),
@@ -143,51 +125,3 @@ def is_clean(data: bytes) -> bool:
     with _reading(data) as (_, handle):
         _lib.jpeg_read_coefficients(handle)
         return not _errors.num_warnings
-
-
-def add_restarts(data: bytes, interval: int, width: int) -> bytes | None:
-    """A file that Pillow decodes, rewritten losslessly as one scan with a marker every `interval` MCUs.
-
-    It is padded on the right to `width`, by less than `interval` MCUs. None if the file is damaged.
-    """
-    with _reading(data) as (source, reader):
-        memory = source.mem.contents
-        request, planes = _RequestBlocks(memory.request_virt_barray), []
-
-        def request_wider(codec: int, pool: int, zeroed: int, blocks: int, rows: int, at_once: int) -> Any:
-            blocks += 4 * interval  # An MCU is at most 4 blocks wide.
-            planes.append((request(codec, pool, 1, blocks, rows, rows), rows, blocks))
-            return planes[-1][0]
-
-        wider = _RequestBlocks(request_wider)
-        memory.request_virt_barray = ctypes.cast(wider, c_void_p)
-        coefficients = c_void_p(_lib.jpeg_read_coefficients(reader))
-        if _errors.num_warnings or not all(_can_be_written(source, *plane) for plane in planes):
-            return None
-        target = _Codec(ctypes.pointer(_errors))
-        writer, output, size = byref(target), c_void_p(), c_size_t()
-        _lib.jpeg_CreateCompress(writer, _VERSION, c_size_t(_COMPRESS_BYTES))
-        try:
-            _lib.jpeg_mem_dest(writer, byref(output), byref(size))
-            _lib.jpeg_copy_critical_parameters(reader, writer)
-            target.image_width = width
-            if _VERSION >= 70:
-                c_uint.from_buffer(target, _JPEG_WIDTH_AT).value = width
-            c_int.from_buffer(target, _OPTIMIZE_AT).value = 1
-            c_uint.from_buffer(target, _RESTART_AT).value = interval
-            _lib.jpeg_write_coefficients(writer, coefficients)
-            _lib.jpeg_finish_compress(writer)
-            return ctypes.string_at(output, size.value)
-        finally:
-            _lib.jpeg_destroy_compress(writer)
-            _libc.free(output)
-
-
-def _can_be_written(codec: _Codec, plane: int, rows: int, blocks: int) -> bool:
-    """Damage can leave coefficients that decode without a warning, but that are fatal to the encoder."""
-    if rows * blocks * 128 > _ONE_ALLOCATION:
-        return False
-    first_row = codec.mem.contents.access_virt_barray(byref(codec), plane, 0, rows, 1)[0]
-    values = np.ctypeslib.as_array(first_row, (rows * blocks, 64))
-    above_floor = values.min() > -1024 or (values[:, 0].min() == -1024 and values[:, 1:].min() > -1024)
-    return bool(values.max() < 1024 and above_floor)

@@ -35,7 +35,7 @@ def check_window_decoder() -> bool:
         return True
     cause = "failed its comparison with Pillow" if libjpeg.AVAILABLE else "needs Pillow's libjpeg-turbo"
     log.warning(
-        "The window decoder %s, so JPEGs are decoded whole and the tile store is not used. The pixels are the "
+        "The window decoder %s, so JPEGs are decoded whole. The pixels are the "
         "same, but crops are slower. Install Pillow's own wheel, in a version as old as this loader-server.",
         cause,
     )
@@ -79,12 +79,4 @@ def _agrees_with_pillow() -> bool:
         expected = decode_whole(data, shrink)[top : top + height, left : left + width]
         if not np.array_equal(window[:, 2:-2, :3], expected[:, 2:-2]):  # The sides are a margin.
             return False
-    wider = libjpeg.add_restarts(data, 3, _WIDTH + 32)
-    return (
-        wider is not None
-        and b"\xff\xdd\x00\x04\x00\x03" in wider  # The restart interval.
-        and decode_whole(wider).shape[1] == _WIDTH + 32
-        and np.array_equal(decode_whole(wider)[:, : _WIDTH - 2], decode_whole(data)[:, :-2])
-        and libjpeg.is_clean(data)
-        and not libjpeg.is_clean(data[:-200] + END)
-    )
+    return libjpeg.is_clean(data) and not libjpeg.is_clean(data[:-200] + END)

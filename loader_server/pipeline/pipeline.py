@@ -67,7 +67,7 @@ class Pipeline:
         """The samples may be views of the pixel cache, unless `cached` is false."""
         cache, indices = self._cache if cached else None, keys.indices
         # Only the files of which something is kept are looked up ahead, since that may cost a request each.
-        kept = self.decoder.may_be_stored(indices)
+        kept = np.zeros(len(indices), bool)
         if cache:
             kept |= cache.holds(self._versions.last_seen(indices) ^ self._salt, any_shrink=True)
         versions = np.zeros((len(indices), 2), np.uint64)

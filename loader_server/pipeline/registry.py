@@ -14,8 +14,7 @@ from loader_protocol.messages import MAX_INDEX, DatasetInfo
 from loader_protocol.report import CacheReport
 from loader_protocol.text import suggest
 from loader_server.cache.memory import MemoryCache
-from loader_server.cache.pixels import PixelCache
-from loader_server.cache.store import Store
+from loader_server.cache.pixels import open_cache
 from loader_server.config.model import Config
 from loader_server.config.reader import find_edit
 from loader_server.decode.self_check import check_window_decoder
@@ -54,7 +53,7 @@ class DatasetRegistry:
         check_window_decoder()
         self.counts = CacheReport()
         self.memory = memory
-        self.cache = PixelCache(memory) if memory else None
+        self.cache = open_cache(config.settings.cache, memory)
         self._config = config
         self._cache_dir = Path(folder) if (folder := config.settings.cache.dir) else None
         self._earlier = earlier or {}
@@ -73,7 +72,6 @@ class DatasetRegistry:
         self._sources: dict[str, Source | None] = {}
         self._datasets: dict[str, Pipeline] = {}
         self._file_versions: dict[Source, FileVersions] = {}
-        self._stores: dict[Source, Store] = {}
 
     def source(self, name: str) -> Source:
         """Datasets with equal `source:` sections share one."""
@@ -163,11 +161,10 @@ class DatasetRegistry:
             self._file_versions[source] = FileVersions(source)
             if self._cache_dir and not source.has_state:
                 source.make_versions_last()
-                self._stores[source] = Store(self._cache_dir, source.size, source.name)
         return Pipeline(
             description,
             _summarise(name, source, description),
-            Decoder(source, description.options, self._stores.get(source), self.counts),
+            Decoder(source, description.options, self.counts),
             self._file_versions[source],
             self.cache,
             Retries(name, source.name, self._config.settings.sample_timeout / 3),

@@ -145,7 +145,8 @@ class Dispatcher:
         self.cpu += done.cpu
         self.cache.hits += done.hits
         self.cache.misses += done.misses
-        self.cache.tile_hits += done.tile_hits
+        self.cache.disk_hits += done.disk_hits
+        self.cache.disk_read += done.disk_read
 
     def _verdict(self, chunk: Chunk) -> str:
         faults, fault = chunk.group.faults.get((chunk.epoch, chunk.keys[0]), (0, ""))

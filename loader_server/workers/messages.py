@@ -86,7 +86,8 @@ class Done(NamedTuple):
     cpu: float = 0.0
     hits: int = 0
     misses: int = 0
-    tile_hits: int = 0
+    disk_hits: int = 0
+    disk_read: int = 0
     cached: bool = False
     basis: bytes = b""
     """Stands for the versions of the files that the samples were made from."""

@@ -45,7 +45,7 @@ def _perform(task: Task, registry: DatasetRegistry, slab: memoryview) -> Done:
     memory, counts = registry.memory, registry.counts
     floor = memory and memory.floor
     for cached in (True, False):
-        counts.hits = counts.misses = counts.tile_hits = 0
+        counts.hits = counts.misses = counts.disk_hits = counts.disk_read = 0
         computation = dataset.listed(task.field, keys) if task.field else dataset.compute(keys, cached)
         packer = Packer(slab)
         packer.pack(computation.samples)
@@ -53,7 +53,7 @@ def _perform(task: Task, registry: DatasetRegistry, slab: memoryview) -> Done:
         if dataset.source.has_state or floor == (memory and memory.floor):
             break
     times = time.monotonic() - began, time.process_time() - cpu
-    uses = counts.hits, counts.misses, counts.tile_hits
+    uses = counts.hits, counts.misses, counts.disk_hits, counts.disk_read
     return Done(
         packer.runs,
         packer.used,

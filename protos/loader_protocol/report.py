@@ -29,7 +29,11 @@ class CacheReport:
     limit: int = 0
     hits: int = 0
     misses: int = 0
-    tile_hits: int = 0
+    disk_hits: int = 0
+    """Those of the misses that the disk had."""
+    disk_read: int = 0
+    disk_used: int = 0
+    disk_limit: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -52,7 +52,7 @@ def after_ten_seconds(**counters):
         ({"cache": CacheReport(5, 10, hits=99, misses=1)}, "transforms", "cheaper ones"),
         ({"cache": CacheReport(5, 10, misses=100)}, "decoding", "still filling"),
         ({"cache": CacheReport(10, 10, hits=30, misses=70)}, "decoding", "prepare"),
-        ({"cache": CacheReport(0, 0, misses=100, tile_hits=100)}, "decoding", "more cores"),
+        ({"cache": CacheReport(0, 0, misses=100, disk_hits=100)}, "decoding", "more cores"),
     ],
 )
 def test_verdicts(counters, bottleneck, advice):

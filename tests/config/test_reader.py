@@ -19,7 +19,7 @@ CLEAN = """\
 workers: 2
 cache:
   memory: 8GB
-  dir: tiles/é
+  dir: cache/é
 datasets:
   train:
     source: {type: image_folder, root: photos}
@@ -47,7 +47,7 @@ def read(tmp_path):
         CLEAN.replace("8GB", "8 gb").replace(": 2", ': "2"'),
         CLEAN.replace("8GB", "8G"),
         CLEAN.replace("8GB", "8_000_000_000"),
-        CLEAN.replace("tiles/é", ".\\tiles\\é\\"),
+        CLEAN.replace("cache/é", ".\\cache\\é\\"),
         CLEAN + "    transforms:\n",
         CLEAN.replace("    max_bad: 0.001", "    <<: {max_bad: 0.5}\n    max_bad: 0.001"),
     ],
@@ -55,17 +55,17 @@ def read(tmp_path):
 def test_as_people_save_it(read, tmp_path, text):
     settings = read(text).settings
     assert settings.model_dump() == read(CLEAN).settings.model_dump()
-    assert (settings.cache.memory, settings.cache.dir) == (8 * 10**9, str(tmp_path / "tiles" / "é"))
+    assert (settings.cache.memory, settings.cache.dir) == (8 * 10**9, str(tmp_path / "cache" / "é"))
 
 
 def test_a_folder_named_after_a_day(read, tmp_path):
-    assert read(CLEAN.replace("tiles/é", "2024-01-31")).settings.cache.dir == str(tmp_path / "2024-01-31")
+    assert read(CLEAN.replace("cache/é", "2024-01-31")).settings.cache.dir == str(tmp_path / "2024-01-31")
 
 
 def test_variables_and_home(read, monkeypatch):
     monkeypatch.setenv("HOME", "/home/someone")
     monkeypatch.setenv("PLACE", "a: b")
-    config = read(CLEAN.replace("tiles/é", "~/${PLACE}").replace("photos", '"${PLACE}/$${PLACE}"'))
+    config = read(CLEAN.replace("cache/é", "~/${PLACE}").replace("photos", '"${PLACE}/$${PLACE}"'))
     assert config.settings.cache.dir == "/home/someone/a: b"
     assert config.settings.datasets["train"].source["root"] == "a: b/${PLACE}"
     assert config.variables == {"train": {"PLACE": digest("a: b")}}
@@ -86,10 +86,10 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for
         (CLEAN.replace(": 2", ":\xa02"), "no-break space"),
         (CLEAN.replace("photos", '"C:\\Users"'), "single quotes"),
         (CLEAN.replace("photos", "${HOME}/photos"), "line 7.*in quotes"),
-        (CLEAN.replace("tiles/é", "*.tar"), "line 4.*in quotes"),
-        (CLEAN.replace("tiles/é", "${NOT_SET_ANYWHERE}"), "cache.dir uses .*, which is not set"),
-        (CLEAN.replace("tiles/é", "${HOME:-x}"), r"Write \$\{NAME\}"),
-        (CLEAN.replace("tiles/é", "''"), "cache.dir: should be a path"),
+        (CLEAN.replace("cache/é", "*.tar"), "line 4.*in quotes"),
+        (CLEAN.replace("cache/é", "${NOT_SET_ANYWHERE}"), "cache.dir uses .*, which is not set"),
+        (CLEAN.replace("cache/é", "${HOME:-x}"), r"Write \$\{NAME\}"),
+        (CLEAN.replace("cache/é", "''"), "cache.dir: should be a path"),
         (CLEAN.replace("8GB", "8"), "cache.memory: should be auto, 0, or a size"),
         (CLEAN.replace("8GB", "-1"), "cache.memory: should be auto, 0, or a size"),
         (CLEAN.replace(": 2", ": 0"), "workers: should be auto, or 1 to 1024"),

@@ -20,7 +20,6 @@ FAULTS = {
     "no libjpeg-turbo": ("AVAILABLE", False),
     "another struct size": ("_DECOMPRESS_BYTES", 8),
     "shifted fields": ("_Codec", Shifted),
-    "a moved restart interval": ("_RESTART_AT", 1000),
     "other colours": ("_COLOUR_SPACES", {3: 8, 4: 9}),
     "a segfault": ("decode", lambda *_: ctypes.string_at(1, 1)),
     "a hang": ("decode", lambda *_: time.sleep(60)),
@@ -37,12 +36,12 @@ class ChildOnly:
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_faulty_window_decoder_is_never_used(fault, photos, tmp_path, monkeypatch, request):
+def test_a_faulty_window_decoder_is_never_used(fault, photos, monkeypatch, request):
     def images():
-        served = InProcess(folder_dataset(photos), cache={"dir": str(tmp_path)}).samples(range(6))
+        served = InProcess(folder_dataset(photos)).samples(range(6))
         return torch.stack([image for image, _ in served])
 
-    expected, said = images(), []  # This also fills the tile store.
+    expected, said = images(), []
     request.addfinalizer(self_check.check_window_decoder.cache_clear)
     self_check.check_window_decoder.cache_clear()
     monkeypatch.setattr(libjpeg, "AVAILABLE", True)

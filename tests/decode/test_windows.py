@@ -1,4 +1,4 @@
-"""A window must hold the same bytes whether it is decoded alone, from tiles, or cut from the whole image."""
+"""A window must hold the same bytes whether it is decoded alone or cut from the whole image."""
 
 import functools
 import random
@@ -9,11 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from loader_server.cache import tiles
 from loader_server.decode.formats import open_reader
 from loader_server.decode.self_check import check_window_decoder
 from loader_server.errors import BadSample
-from loader_server.pipeline.decoder import tile_record
 from loader_server.sample.image import LazyImage
 from loader_server.sample.reader import SHRINKS, Decoded, cut, shrunk
 from loader_server.sample.resample import REACH
@@ -30,18 +28,12 @@ def random_window(draw, height, width):
 
 
 def check_windows(photo, draw, shrinks=(1,), count=8):
-    record = tiles.build(photo)
     for shrink in shrinks:
         whole = photo.whole(shrink)
         assert whole.shape == (shrunk(photo.height, shrink), shrunk(photo.width, shrink), 3)
         for _ in range(count):
             window = random_window(draw, *whole.shape[:2])
             assert np.array_equal(photo.read(window, shrink), cut(whole, window)), (window, shrink)
-            if record:
-                assert np.array_equal(tiles.Tiled(record, True).read(window, shrink), cut(whole, window)), (
-                    window
-                )
-    return record
 
 
 def test_pillows_wheel_offers_window_decoding():
@@ -64,18 +56,16 @@ def test_windows_are_bit_exact(height, width, subsampling, mode, options, orient
     image = picture(height, width, seed).convert(mode)
     photo = opened(encoded(image, subsampling=subsampling, exif=exif, **options))
     shrinks = [shrink for shrink in SHRINKS if shrink <= min(height, width)]
-    assert bool(check_windows(photo, random.Random(seed), shrinks)) == (width >= tiles.MIN_WIDTH)
+    check_windows(photo, random.Random(seed), shrinks)
 
 
 @needs_real_data
-def test_windows_of_real_files_are_bit_exact_and_their_tiles_are_small():
-    draw, sizes = random.Random(0), []
+def test_windows_of_real_files_are_bit_exact():
+    draw = random.Random(0)
     for path in sorted((REAL_DATA / "jpeg-variants").iterdir()):
         check_windows(opened(path.read_bytes()), draw, count=20)
     for path in sorted((REAL_DATA / "photos").iterdir())[::3]:
-        sizes.append((len(check_windows(opened(path.read_bytes()), draw, count=3)), path.stat().st_size))
-    tiled, original = np.sum(sizes, axis=0)
-    assert tiled <= 1.1 * original
+        check_windows(opened(path.read_bytes()), draw, count=3)
 
 
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_blocks": 4}])
@@ -93,12 +83,10 @@ def test_damage_is_never_fatal_and_is_met_the_same_way_on_every_path(options):
         except BadSample:
             outcomes.add("refused")
             continue
-        record = tile_record(photo)
-        outcomes.add("tiled" if record else "served")
+        outcomes.add("served")
         window = random_window(draw, photo.height, photo.width)
         assert np.array_equal(photo.read(window), cut(whole, window))
-        assert not record or np.array_equal(tiles.Tiled(record, True).read(window), cut(whole, window))
-    assert outcomes == {"refused", "served", "tiled"}
+    assert outcomes == {"refused", "served"}
 
 
 def test_one_files_tables_never_leak_into_the_next():

@@ -21,7 +21,7 @@ from loader_server.sources.storage.urls import redact
 from tests.sources.mock_store import MockStore
 
 both = pytest.mark.parametrize("scheme", ["s3", "http"])
-with_and_without_tiles = pytest.mark.parametrize("cache", [None, "cache"])
+with_and_without_disk = pytest.mark.parametrize("cache", [None, "cache"])
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def epoch(source, pass_count, held, indices=None):
 
 
 @both
-@with_and_without_tiles
+@with_and_without_disk
 def test_a_cold_epoch_takes_one_request_a_sample_with_32_in_flight(store, folder, scheme, cache):
     source = folder(scheme, 2 * IN_FLIGHT, cache)
     store.barrier = threading.Barrier(IN_FLIGHT, timeout=20)
@@ -80,7 +80,7 @@ def test_all_workers_together_look_a_file_up_once_a_pass(store, folder, scheme, 
 
 
 @pytest.mark.parametrize("kind", ["s3", "http", "no version", "whole seconds", "other driver"])
-@with_and_without_tiles
+@with_and_without_disk
 def test_a_rewritten_file_is_seen_from_the_next_pass(store, folder, kind, cache, monkeypatch):
     if kind == "no version":
         store.version = lambda data: {}

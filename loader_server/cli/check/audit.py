@@ -71,9 +71,8 @@ class _StrictDecoder(Decoder):
 
 
 def _visit(dataset: Pipeline, index: int) -> Facts | Failure:
-    # The files are under test, so the tile store must not stand in.
     dataset.decoder = decoder = _StrictDecoder(
-        dataset.source, dataset.decoder.options, None, dataset.decoder.counts
+        dataset.source, dataset.decoder.options, dataset.decoder.counts
     )
     samples = dataset.compute(Keys(0, 0, np.array([index]), np.array([index]))).samples
     assert not isinstance(samples, Stacked)  # That takes a memory cache.

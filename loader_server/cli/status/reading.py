@@ -41,7 +41,12 @@ class ServerReading:
     cache_limit: int
     cache_hits: float | None
     """The share of images that came from the memory cache, or None if the server opened none."""
+    disk_bytes: int
+    disk_limit: int
+    disk_hits: float | None
     tile_hits: float | None
+    """Another name for `disk_hits`."""
+    disk_bytes_per_second: float
     window_bytes: int
     window_limit: int
     datasets: list[DatasetReport]
@@ -84,6 +89,7 @@ def read(before: Poll, after: Poll) -> Reading:
 
 def _server(address: str, report: Report, change: _Change) -> ServerReading:
     workers, opened = len(report.loaders), change.rate("cache.hits") + change.rate("cache.misses")
+    disk_hits = _share(change.rate("cache.disk_hits"), opened) if opened else None
     return ServerReading(
         address=address,
         host=report.host,
@@ -98,7 +104,11 @@ def _server(address: str, report: Report, change: _Change) -> ServerReading:
         cache_bytes=report.cache.used,
         cache_limit=report.cache.limit,
         cache_hits=_share(change.rate("cache.hits"), opened) if opened else None,
-        tile_hits=_share(change.rate("cache.tile_hits"), opened) if opened else None,
+        disk_bytes=report.cache.disk_used,
+        disk_limit=report.cache.disk_limit,
+        disk_hits=disk_hits,
+        tile_hits=disk_hits,
+        disk_bytes_per_second=change.rate("cache.disk_read"),
         window_bytes=report.window_used,
         window_limit=report.window_limit,
         datasets=report.datasets,

@@ -69,7 +69,7 @@ def _cause(server: ServerReading) -> tuple[Bottleneck, str, str]:
         return "transforms", "and the workers are busy with transforms", f"Use cheaper ones, {_MORE_CORES}."
     if server.cache_bytes < _FULL * server.cache_limit:
         advice = "The memory cache is still filling, so later epochs will be faster. Look again then."
-    elif (server.tile_hits or 0) + server.cache_hits < _CACHED:
+    elif (server.disk_hits or 0) + server.cache_hits < _CACHED:
         advice = "Raise cache.memory, or set cache.dir and run `loader-server prepare`."
     else:
         advice = f"Raise cache.memory, {_MORE_CORES}."

@@ -29,7 +29,7 @@ def render(reading: Reading, verdict: Verdict) -> Group:
     if reading.servers:
         headings = ("Server", "Up", "Workers", "Busy", "Restarts", "Made/s", "Sent/s")
         parts.append(_table(headings, map(_work, reading.servers)))
-        headings = ("Server", "Memory cache", "Hits", "Tile hits", "Window")
+        headings = ("Server", "Memory cache", "Hits", "Disk cache", "Hits", "Window")
         parts.append(_table(headings, map(_caches, reading.servers)))
     datasets = [dataset for server in reading.servers for dataset in server.datasets]
     if sizes := {dataset.name: dataset.size for dataset in datasets}:
@@ -62,8 +62,9 @@ def _work(server: ServerReading) -> Sequence[str]:
 
 def _caches(server: ServerReading) -> Sequence[str]:
     memory = _fill(server.cache_bytes, server.cache_limit)
+    disk = _fill(server.disk_bytes, server.disk_limit)
     window = _fill(server.window_bytes, server.window_limit)
-    return (server.host, memory, _percent(server.cache_hits), _percent(server.tile_hits), window)
+    return (server.host, memory, _percent(server.cache_hits), disk, _percent(server.disk_hits), window)
 
 
 def _fill(used: int, limit: int) -> str:

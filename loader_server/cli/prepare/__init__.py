@@ -1,1 +1,0 @@
-"""`loader-server prepare`."""
