@@ -22,7 +22,7 @@ def open_reader(data: bytes, apply_exif: bool, max_pixels: int) -> ImageReader:
         image = open_image(data)
         check_size(image.height, image.width, max_pixels)
         turned = image.getexif().get(ExifTags.Base.Orientation, 0) if image.format == "TIFF" else 0
-        pixels = to_rgb(image)
+        pixels = to_rgb(image, data)
     if turned in TURNS:  # Pillow turns a TIFF as it loads it, wanted or not.
         return Decoded(pixels if apply_exif else upright(pixels, _UNDO.get(turned, turned)))
     return Decoded(upright(pixels, read_orientation(image.info.get("exif")) if apply_exif else 1))

@@ -1,17 +1,22 @@
-"""Decoding a whole image, of any format, with Pillow."""
+"""Decoding a whole image, of any format, as Pillow does."""
 
 import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, cast
 
+import cv2
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageFile, UnidentifiedImageError
 
+from loader_server.decode.png import decode_png
 from loader_server.errors import BadSample
 from loader_server.sample.reader import Pixels
 
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
+_TO_RGB = {"L": cv2.COLOR_GRAY2RGB, "RGBA": cv2.COLOR_RGBA2RGB}
 
 Image.MAX_IMAGE_PIXELS = None  # A dataset's `max_pixels` takes its place.
 
@@ -47,17 +52,24 @@ def decode_whole(data: bytes, shrink: int = 1) -> Pixels:
         image = open_image(data)
         if shrink > 1:
             image.draft(None, (max(1, image.width // shrink), max(1, image.height // shrink)))
-        return to_rgb(image)
+        return to_rgb(image, data)
 
 
-def to_rgb(image: Image.Image) -> Pixels:
+def stored_values(image: Image.Image, data: bytes) -> NDArray[Any]:
+    """`np.asarray(image)`, for an image that was opened from these bytes."""
+    return np.asarray(image) if (values := decode_png(data)) is None else values
+
+
+def to_rgb(image: Image.Image, data: bytes) -> Pixels:
+    if image.mode == "RGB":
+        return stored_values(image, data)
+    if image.mode in _TO_RGB:
+        return cast(Pixels, cv2.cvtColor(stored_values(image, data), _TO_RGB[image.mode]))
     if image.mode.startswith("I") or image.mode == "F":
         image = Image.fromarray(_to_8_bits(image))
-    if image.mode != "RGB":
-        image.load()
-        image.info.pop("transparency", None)  # It is dropped anyway, and Pillow would warn of that.
-        image = image.convert("RGB")
-    return np.asarray(image)
+    image.load()
+    image.info.pop("transparency", None)  # It is dropped anyway, and Pillow would warn of that.
+    return np.asarray(image.convert("RGB"))
 
 
 def _to_8_bits(image: Image.Image) -> Pixels:

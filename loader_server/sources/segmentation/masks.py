@@ -6,12 +6,11 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 from pydantic import BeforeValidator, Field
 
 from loader_server.decode.formats import check_size
 from loader_server.decode.orientation import read_orientation, upright
-from loader_server.decode.whole import decoding, open_image, to_rgb
+from loader_server.decode.whole import decoding, open_image, stored_values, to_rgb
 from loader_server.errors import ServerError
 from loader_server.sample.mask import Mask, narrowest
 
@@ -108,13 +107,14 @@ class MaskReader:
         with decoding():
             image = open_image(data)
             check_size(image.height, image.width, self.max_pixels)
-            image.load()
+            by_colour = self.label_map and self.label_map.by_colour
+            values = to_rgb(image, data) if by_colour else stored_values(image, data)
         if image.format == "JPEG" and not self.label_map:
             raise ServerError(
                 "is a JPEG, which blurs class numbers. Save the masks as PNG, or give ranges of values, such "
                 "as `label_map: {0-127: 0, 128-255: 1}`."
             )
-        values = _colours(image) if self.label_map and self.label_map.by_colour else _numbers(image)
+        values = _colours(values) if by_colour else _numbers(values, image.mode)
         if self.label_map:
             values = self.label_map(values)
         elif values.dtype != np.uint8 or not 0 <= self.ignore <= 255:
@@ -125,19 +125,18 @@ class MaskReader:
         return Mask(upright(values, orientation if self.apply_exif else 1), self.ignore)
 
 
-def _colours(image: Image.Image) -> NDArray[Any]:
-    red, green, blue = np.moveaxis(to_rgb(image), 2, 0).astype(np.int32, order="C")
+def _colours(pixels: NDArray[Any]) -> NDArray[Any]:
+    red, green, blue = np.moveaxis(pixels, 2, 0).astype(np.int32, order="C")
     packed: NDArray[np.int32] = red << 16 | green << 8 | blue
     return packed
 
 
-def _numbers(image: Image.Image) -> NDArray[Any]:
-    values = np.asarray(image)
+def _numbers(values: NDArray[Any], mode: str) -> NDArray[Any]:
     if values.ndim == 3:
-        return _only_plane(values, image.mode)
-    if image.mode == "1":
+        return _only_plane(values, mode)
+    if mode == "1":
         return values.astype(np.uint8)
-    if image.mode in ("F", "I") and not (np.abs(values).max() < MOST and (values == np.floor(values)).all()):
+    if mode in ("F", "I") and not (np.abs(values).max() < MOST and (values == np.floor(values)).all()):
         raise ServerError(f"holds values that are not whole numbers below {MOST:,}, so they name no classes.")
     return values if values.dtype == np.uint8 else values.astype(np.int32)
 
