@@ -118,10 +118,6 @@ class _CachedReader(ImageReader):
         pixels = self._whole(shrink)
         return self._original().read(region, shrink) if pixels is None else cut(pixels, region)
 
-    def read_padded(self, region: Region, shrink: int) -> Pixels:
-        pixels = self._whole(shrink)
-        return self._original().read_padded(region, shrink) if pixels is None else cut(pixels, region)
-
     def _whole(self, shrink: int) -> Pixels | None:
         cache, size = self._cache, (shrunk(self.height, shrink), shrunk(self.width, shrink))
         if entry := self._known.get(shrink) or cache.entries.get(_at(self._key, shrink)):

@@ -56,9 +56,6 @@ class StoredJpeg(ImageReader):
             window = stored_window(window, *size, self.orientation)
         return upright(self._read_stored(window, shrink, channels), self.orientation)
 
-    def read_padded(self, window: Region, shrink: int) -> Pixels:
-        return self.read(window, shrink, 4)
-
     @abstractmethod
     def _read_stored(self, window: Region, shrink: int, channels: int) -> Pixels: ...
 

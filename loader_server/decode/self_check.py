@@ -3,13 +3,8 @@
 Its struct layouts are fixed in the code, and with a library that has others any call may end the process.
 """
 
-import contextlib
-import faulthandler
 import functools
 import io
-import os
-import resource
-import signal
 
 import numpy as np
 from PIL import Image
@@ -18,9 +13,8 @@ from loader_server.decode import libjpeg
 from loader_server.decode.jpeg_header import END
 from loader_server.decode.whole import decode_whole
 from loader_server.runtime.logs import log
-from loader_server.runtime.shared_memory import shared_zeros
+from loader_server.runtime.subprocesses import passes_in_subprocess
 
-_SECONDS = 20
 _HEIGHT, _WIDTH = 48, 64
 
 
@@ -30,7 +24,8 @@ def check_window_decoder() -> bool:
 
     Call it before forking workers, so that they inherit the answer.
     """
-    if libjpeg.AVAILABLE and _passes_in_child():
+    Image.preinit()  # Workers need these imports too.
+    if libjpeg.AVAILABLE and passes_in_subprocess(_agrees_with_pillow):
         libjpeg.prepare()
         return True
     cause = "failed its comparison with Pillow" if libjpeg.AVAILABLE else "needs Pillow's libjpeg-turbo"
@@ -41,29 +36,6 @@ def check_window_decoder() -> bool:
     )
     libjpeg.AVAILABLE = False
     return False
-
-
-def _passes_in_child() -> bool:
-    """The answer comes by shared memory, since a program that ignores SIGCHLD gets no exit status."""
-    Image.preinit()  # Workers need these imports too.
-    passed = shared_zeros((1,), np.bool_)
-    with contextlib.suppress(OSError):
-        if (child := os.fork()) == 0:
-            try:
-                _die_quietly()
-                passed[0] = _agrees_with_pillow()
-            finally:
-                os._exit(0)
-        os.waitpid(child, 0)
-    return bool(passed[0])
-
-
-def _die_quietly() -> None:
-    faulthandler.disable()
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(_SECONDS)
 
 
 def _agrees_with_pillow() -> bool:

@@ -51,7 +51,7 @@ class Description:
 
 @functools.cache
 def libraries() -> str:
-    resizer = f"cykooz.resizer {version('cykooz.resizer')}" if resample.HAS_SIMD else "no SIMD resizer"
+    resizer = f"cykooz.resizer {version('cykooz.resizer')}" if resample.has_simd() else "no SIMD resizer"
     jpeg = features.version("libjpeg_turbo") or features.version("jpg")
     return (
         f"loader-server {version('loader-server')}, Pillow {version('pillow')}, libjpeg {jpeg}, "

@@ -98,8 +98,8 @@ class Packer:
 
 def _split(pixels: Pixels, planes: Pixels) -> None:
     """From channels last to channels first, for one image or a stack."""
-    if pixels.shape[-1] == 1 or not pixels.size:
-        planes[...] = np.moveaxis(pixels, -1, -3)
+    if pixels.shape[-1] == 1 or pixels.strides[-2] == 1 or not pixels.size:  # They are planes already.
+        planes[...] = pixels.swapaxes(-1, -2).swapaxes(-2, -3)
     elif pixels.ndim == 3:
         cv2.split(pixels, list(planes))
     else:  # To OpenCV, each image is one row.

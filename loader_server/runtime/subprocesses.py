@@ -2,9 +2,11 @@
 
 import contextlib
 import ctypes
+import faulthandler
 import json
 import os
 import pickle
+import resource
 import signal
 import subprocess
 import sys
@@ -20,6 +22,7 @@ from loader_server.runtime.inputs.recorder import current_inputs
 T = TypeVar("T")
 
 _PR_SET_PDEATHSIG = 1
+_CHECK_SECONDS = 20
 _is_child = False
 _QUERY = """
 import json, urllib.request as request, _scproxy
@@ -80,6 +83,25 @@ def _answer(work: Callable[[], object], parent: int, descriptor: int) -> None:
             pickle.dump(current_inputs(), pipe, protocol=5)
     finally:
         os._exit(0)
+
+
+def passes_in_subprocess(check: Callable[[], bool]) -> bool:
+    """Whether `check()` is true. If it crashes or hangs, it does so quietly and is false."""
+    reading, writing = os.pipe()  # A program that ignores SIGCHLD gets no exit status.
+    with open(reading, "rb", buffering=0) as pipe:
+        with open(writing, "wb", buffering=0) as answer, contextlib.suppress(OSError):
+            if (child := os.fork()) == 0:
+                try:
+                    faulthandler.disable()
+                    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+                    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+                    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                    signal.alarm(_CHECK_SECONDS)
+                    answer.write(bytes([check()]))
+                finally:
+                    os._exit(0)
+            os.waitpid(child, 0)
+        return pipe.read(1) == b"\1"
 
 
 def export_system_proxies() -> None:

@@ -1,4 +1,4 @@
-"""An image with a crop, a resize and another crop pending, so that only what survives them is computed."""
+"""An image with a crop, a resize, another crop and flips pending, so that only what survives them is computed."""
 
 import math
 import sys
@@ -23,7 +23,7 @@ from loader_server.sample.reader import (
     shrunk,
 )
 from loader_server.sample.remap import SMALL_PIXELS, Remap, stretches
-from loader_server.sample.resample import REACH, Filter, resample, resample_aliased, resample_floats
+from loader_server.sample.resample import REACH, Axis, Filter, resample, resample_aliased, resample_floats
 from loader_server.sample.warp import Matrix, WarpFilter, warp
 
 _BORDERS = {
@@ -42,6 +42,9 @@ class _Resize(NamedTuple):
     kind: Filter
     part: Region
     """What is wanted of the resized image."""
+    flip_rows: bool = False
+    flip_columns: bool = False
+    """Flips come last, and cost nothing."""
 
 
 @dataclass(slots=True)
@@ -93,6 +96,8 @@ class LazyImage(Field):
         return self.with_reader(DecodedOnce(self.reader))
 
     def crop(self, region: Region) -> Self:
+        if self.resizing and (self.resizing.flip_rows or self.resizing.flip_columns):
+            return self.computed().crop(region)
         outer = self.resizing.part if self.resizing else self.region
         inner = (outer[0] + region[0], outer[1] + region[1], region[2], region[3])
         region, resizing = (
@@ -108,8 +113,10 @@ class LazyImage(Field):
         aliased = not antialias and kind in ("bilinear", "bicubic")
         if aliased or self.is_float or not (thin or kind in REACH):
             self.check_size(height, width)
-            method = resample_aliased if aliased else resample_floats if self.is_float else resample
-            return self.with_pixels(method(self.pixels(), height, width, kind))
+            if aliased or self.is_float:
+                method = resample_aliased if aliased else resample_floats
+                return self.with_pixels(method(self.pixels(), height, width, kind))
+            return self.with_pixels(resample(self.pixels(), Axis(height), Axis(width), kind))
         if kind not in REACH:
             return self._remapped(Remap(*size).resize(height, width))
         if (height, width) == size:
@@ -121,7 +128,13 @@ class LazyImage(Field):
     def flip(self, horizontal: bool) -> Self:
         if self.stretched:
             return self._remapped(Remap(*self.size).flip(horizontal))
-        return self.with_pixels(cv2.flip(self.pixels(), int(horizontal)))
+        if not (resizing := self.resizing):
+            return self.with_pixels(cv2.flip(self.pixels(), int(horizontal)))
+        if horizontal:
+            resizing = resizing._replace(flip_columns=not resizing.flip_columns)
+        else:
+            resizing = resizing._replace(flip_rows=not resizing.flip_rows)
+        return type(self)(self.reader, self.region, resizing, self.dtype, self.max_pixels)
 
     def pad(self, sides: Sides, mode: str, fill: Colour = (0,)) -> Self:
         left, top, right, bottom = sides
@@ -142,7 +155,7 @@ class LazyImage(Field):
 
     def output(self) -> object:
         if not self.is_float:
-            return Planes(self.pixels())
+            return Planes(self.pixels(planar=True))
         planes = self.pixels().transpose(2, 0, 1)
         return (
             AsTensor(planes, "bfloat16")
@@ -157,25 +170,33 @@ class LazyImage(Field):
                 f"({self.max_pixels:,}). Crop it straight after the resize, or give Resize a max_size"
             )
 
-    def pixels(self) -> Pixels:
-        """Height x width x 1 or 3 channels. Never write to them: they may be a view of the cache."""
+    def pixels(self, planar: bool = False, columns_first: bool = False) -> Pixels:
+        """Height x width x 1 or 3 channels. Never write to them: they may be a view of the cache.
+
+        The arguments are `resample`'s, for a pending resize.
+        """
         self.check_size(*self.size)
         reader, (top, left, rows, columns) = self.reader, self.region
         if self.resizing is None:
             return reader.read(self.region)
-        height, width, kind, part = self.resizing
+        height, width, kind, part, flip_rows, flip_columns = self.resizing
         shrink = 1
         if reader.scalable:  # Decode smaller as long as that leaves twice the output.
             shrink = max(
                 s for s in SHRINKS if s == 1 or (rows >= 2 * s * height and columns >= 2 * s * width)
             )
         if shrink == 1 and part[2:] == (height, width):
-            return resample(reader.read_padded(self.region, 1), height, width, kind)
-        turn = TURNS[reader.orientation]
-        y = _Axis(top, rows, reader.height, turn.flip_rows, shrink).plan(height, part[0], part[2], kind)
-        x = _Axis(left, columns, reader.width, turn.flip_columns, shrink).plan(width, part[1], part[3], kind)
-        source = reader.read_padded((y[0], x[0], y[1], x[1]), shrink)
-        return resample(source, part[2], part[3], kind, (y[2], x[2], y[3], x[3]))
+            source = reader.read(self.region)
+            axes = Axis(height, None, flip_rows), Axis(width, None, flip_columns)
+        else:
+            turn = TURNS[reader.orientation]
+            y = _Extent(top, rows, reader.height, turn.flip_rows, shrink).plan(height, part[0], part[2], kind)
+            x = _Extent(left, columns, reader.width, turn.flip_columns, shrink).plan(
+                width, part[1], part[3], kind
+            )
+            source = reader.read((y[0], x[0], y[1], x[1]), shrink)
+            axes = Axis(part[2], y[2:], flip_rows), Axis(part[3], x[2:], flip_columns)
+        return resample(source, *axes, kind, planar, columns_first)
 
     def _remapped(self, remap: Remap, fill: Colour = (0,)) -> Self:
         return self.of(_Remapped(self, remap, fill), self.dtype, self.max_pixels)
@@ -193,7 +214,7 @@ class _Remapped(ImageReader):
         return self._remap.crop(region).apply(lambda part: self._image.crop(part).pixels(), self._fill)
 
 
-class _Axis(NamedTuple):
+class _Extent(NamedTuple):
     start: int
     length: int
     limit: int

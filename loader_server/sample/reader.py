@@ -57,10 +57,6 @@ class ImageReader(ABC):
     def read(self, window: Region, shrink: int = 1) -> Pixels:
         """A window of the upright image, in the coordinates of that image made `shrink` times smaller."""
 
-    def read_padded(self, window: Region, shrink: int) -> Pixels:
-        """As `read`, but with an unused fourth channel where that is free. Such pixels resize faster."""
-        return self.read(window, shrink)
-
     def whole(self, shrink: int = 1) -> Pixels:
         return self.read((0, 0, shrunk(self.height, shrink), shrunk(self.width, shrink)), shrink)
 

@@ -1,56 +1,142 @@
-"""Resizing pixels."""
+"""Resizing pixels.
 
+The SIMD resizer is fastest down the columns of a grey image, and reads and writes Pillow's images in place. So
+arrays are shown to it as grey images with a column for each byte, and are transposed between the two passes.
+"""
+
+import ctypes
 import functools
-from typing import Any, Literal, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import cv2
 import numpy as np
 from PIL import Image
 
+from loader_server.runtime.logs import log
+from loader_server.runtime.subprocesses import passes_in_subprocess
 from loader_server.sample.reader import Pixels
 
 try:
     import cykooz_resizer as simd
+    from cykooz_resizer.rust_lib import PilImageWrapper, RustResizer
 except ImportError:  # It has no wheel for this platform.
     simd = None
-HAS_SIMD = simd is not None
 
 Filter = Literal["nearest", "nearest-exact", "bilinear", "bicubic", "box", "hamming", "lanczos"]
-Box = tuple[float, float, float, float]
-"""Top, left, bottom and right."""
 
 REACH: dict[Filter, float] = {"bilinear": 1, "bicubic": 2, "box": 0.5, "hamming": 1, "lanczos": 3}
 """The radius of each antialiasing filter, in pixels of the coarser image."""
 
 _NUDGE = 2e-10
 """Where a new pixel's centre falls exactly on an old one's, bicubic weights are 0, and the resizer then reads
-outside its buffer. A box leaves 1e-9 of room for this."""
+outside its buffer. A span leaves 1e-9 of room for this."""
 _SIMD_FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3"}
+_Memory = ctypes.c_char * (1 << 46)
+"""Pillow maps only contiguous buffers, and wants the last row's whole stride, which it never reads."""
 
 
-def resample(pixels: Pixels, height: int, width: int, kind: Filter, box: Box | None = None) -> Pixels:
-    """Resize `box` of the pixels as Pillow does. The filter also reaches pixels around the box.
+class Axis(NamedTuple):
+    """What becomes of the rows, or of the columns."""
 
-    A fourth channel is padding, and is dropped.
-    """
-    rows, columns, channels = pixels.shape
-    if not HAS_SIMD or kind not in _SIMD_FILTERS:
-        image = Image.fromarray(pixels[..., 0] if channels == 1 else _unpadded(pixels))
-        area = (box[1], box[0], box[3], box[2]) if box else None
-        return np.asarray(image.resize((width, height), _pillow_filter(kind), area)).reshape(
-            height, width, -1
+    length: int
+    span: tuple[float, float] | None = None
+    """The start and end of the part that is resized. The filter also reaches pixels around it."""
+    flipped: bool = False
+
+
+@functools.cache
+def has_simd() -> bool:
+    """The resizer reads Pillow's structs, so it is tried in a child. Call this before forking workers."""
+    if simd is None:
+        return False
+    if not (passed := passes_in_subprocess(_agrees_with_pillow)):
+        log.warning(
+            "cykooz.resizer does not work with this Pillow, so resizing is slower. Upgrade it, or install a "
+            "Pillow as old as it is."
         )
-    options = _options(kind)
-    if box:
-        options = options.copy()
-        options.crop_box = simd.CropBox(box[1] + _NUDGE, box[0] + _NUDGE, box[3] - box[1], box[2] - box[0])
-    result = _canvas(height, width, channels)
-    _resizer().resize(simd.ImageData(columns, rows, _pixel_type(channels), pixels.tobytes()), result, options)
-    return _unpadded(np.ndarray((height, width, channels), np.uint8, result.get_buffer()))
+    return passed
 
 
-def _unpadded(pixels: Pixels) -> Pixels:
-    return cast(Pixels, cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB)) if pixels.shape[2] == 4 else pixels
+def resample(
+    pixels: Pixels, rows: Axis, columns: Axis, kind: Filter, planar: bool = False, columns_first: bool = False
+) -> Pixels:
+    """Resize as Pillow does, to within a level or two. With `planar`, the result may be a view of planes.
+
+    Each pass rounds and clips, so where a filter overshoots, their order matters.
+    """
+    if kind in _SIMD_FILTERS and has_simd():
+        return _resample_with_simd(pixels, rows, columns, kind, planar, columns_first)
+    return _resample_with_pillow(pixels, rows, columns, kind)
+
+
+def _resample_with_pillow(pixels: Pixels, rows: Axis, columns: Axis, kind: Filter) -> Pixels:
+    height, width, channels = pixels.shape
+    (top, bottom), (left, right) = rows.span or (0, height), columns.span or (0, width)
+    image = Image.fromarray(pixels[..., 0] if channels == 1 else pixels)
+    image = image.resize((columns.length, rows.length), _pillow_filter(kind), (left, top, right, bottom))
+    if rows.flipped:
+        image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+    if columns.flipped:
+        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    return np.asarray(image).reshape(rows.length, columns.length, channels)
+
+
+def _resample_with_simd(
+    pixels: Pixels, rows: Axis, columns: Axis, kind: Filter, planar: bool, columns_first: bool
+) -> Pixels:
+    height, width, channels = pixels.shape
+    lines = pixels.reshape(height, width * channels)
+    if lines.strides[1] != 1 or lines.strides[0] < width * channels:
+        lines = lines.copy()
+    if not columns_first:
+        lines = _resize_lines(lines, rows, kind)
+    turned = _resize_lines(_transpose(lines).reshape(width, -1), columns, kind)  # Column, channel, row.
+    if planar and not columns_first:
+        return _transpose(turned).reshape(channels, rows.length, -1).transpose(1, 2, 0)
+    lines = _transpose(turned.reshape(columns.length * channels, -1))
+    if columns_first:
+        lines = _resize_lines(lines, rows, kind)
+    return lines.reshape(rows.length, columns.length, channels)
+
+
+def _transpose(lines: Pixels) -> Pixels:
+    return cast(Pixels, cv2.transpose(lines))
+
+
+def _resize_lines(lines: Pixels, axis: Axis, kind: Filter) -> Pixels:
+    options, width = _options(kind), lines.shape[1]
+    if axis.span:
+        options = options.copy().set_crop_box(0, axis.span[0] + _NUDGE, width, axis.span[1] - axis.span[0])
+    result = np.empty((axis.length, width), np.uint8)
+    source, target = _GreyImage(lines, False), _GreyImage(result, axis.flipped)
+    _resizer().resize_pil(PilImageWrapper(source), PilImageWrapper(target), options)
+    return result
+
+
+class _GreyImage:
+    """As much of a Pillow image as the resizer asks for. A real one takes as long to make as a small resize."""
+
+    __slots__ = ("_core", "size")
+    mode = "L"
+
+    def __init__(self, lines: Pixels, flipped: bool) -> None:
+        self.size = lines.shape[1], lines.shape[0]
+        memory: Any = lines if lines.flags.c_contiguous else _Memory.from_address(lines.ctypes.data)
+        layout = "L", lines.strides[0], -1 if flipped else 1
+        self._core = Image.core.map_buffer(memory, self.size, "raw", 0, layout)
+
+    def load(self) -> None:
+        pass
+
+    def getim(self) -> object:
+        return self._core.ptr
+
+
+def _agrees_with_pillow() -> bool:
+    pixels = (np.arange(40 * 50 * 3) ** 2 % 251).astype(np.uint8).reshape(40, 50, 3)[3:, 5:]
+    task: tuple[Pixels, Axis, Axis, Filter] = pixels, Axis(20, (2, 30), True), Axis(30), "bilinear"
+    difference = _resample_with_simd(*task, False, False) - _resample_with_pillow(*task).astype(np.int16)
+    return bool(np.abs(difference).max() <= 2)
 
 
 def resample_aliased(pixels: Pixels, height: int, width: int, kind: Filter) -> Pixels:
@@ -70,21 +156,10 @@ def _pillow_filter(kind: Filter) -> Image.Resampling:
 
 @functools.cache
 def _resizer() -> Any:
-    return simd.Resizer()
+    return RustResizer()
 
 
 @functools.cache
 def _options(kind: Filter) -> Any:
-    return simd.ResizeOptions(
-        simd.ResizeAlg.convolution(simd.FilterType[_SIMD_FILTERS[kind]]), use_alpha=False
-    )
-
-
-@functools.cache
-def _pixel_type(channels: int) -> Any:
-    return simd.PixelType["U8" if channels == 1 else f"U8x{channels}"]
-
-
-@functools.lru_cache(maxsize=4)
-def _canvas(height: int, width: int, channels: int) -> Any:
-    return simd.ImageData(width, height, _pixel_type(channels))
+    algorithm = simd.ResizeAlg.convolution(simd.FilterType[_SIMD_FILTERS[kind]])
+    return simd.ResizeOptions(algorithm, use_alpha=False).rust_options

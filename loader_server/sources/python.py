@@ -40,7 +40,7 @@ class PythonSpec(SourceSpec):
     persistent: bool = False
     """Keep the workers from epoch to epoch, with whatever the Dataset has stored in them."""
     optimize: Optimize = "auto"
-    """Speed up the Dataset's library calls: within 2 levels (auto), with no byte changed (exact), or not at all."""
+    """Speed up its library calls: within 2 levels (auto), with no byte changed (exact), or not at all."""
     classes: Literal["own"] | None = None
     """Says that its classes may be numbered unlike those of another split."""
 

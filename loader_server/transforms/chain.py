@@ -103,7 +103,7 @@ class Chain:
         return field.output()
 
     def _for_client(self, image: LazyImage, draws: Draws) -> Planes:
-        pixels = image.pixels()
+        pixels = image.pixels(planar=True)
         if self.finish:
             check_channels("Normalize", len(self.finish.scale), pixels.shape[2])
         if not self._erasers:

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from loader_server.decode import libjpeg, self_check
+from loader_server.runtime import subprocesses
 from tests.kit import InProcess, folder_dataset
 
 
@@ -47,7 +48,7 @@ def test_a_faulty_window_decoder_is_never_used(fault, photos, monkeypatch, reque
     monkeypatch.setattr(libjpeg, "AVAILABLE", True)
     monkeypatch.setattr(libjpeg, *FAULTS[fault])
     monkeypatch.setattr(libjpeg, "_lib", ChildOnly(libjpeg._lib))
-    monkeypatch.setattr(self_check, "_SECONDS", 1)
+    monkeypatch.setattr(subprocesses, "_CHECK_SECONDS", 1)
     monkeypatch.setattr(self_check.log, "warning", lambda text, *values: said.append(text % values))
     assert torch.equal(images(), expected) and torch.equal(images(), expected)
     assert len(said) == 1 and "decoded whole" in said[0]
@@ -57,6 +58,7 @@ def test_a_faulty_window_decoder_is_never_used(fault, photos, monkeypatch, reque
 def test_it_passes_in_a_program_that_ignores_sigchld():
     before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     try:
-        assert not libjpeg.AVAILABLE or self_check._passes_in_child()
+        assert subprocesses.passes_in_subprocess(lambda: True)
+        assert not subprocesses.passes_in_subprocess(lambda: False)
     finally:
         signal.signal(signal.SIGCHLD, before)

@@ -107,7 +107,7 @@ def test_scaled_decoding_of_a_large_photo_stays_near_the_full_decode(orientation
     exif[0x0112] = orientation
     photo = opened(encoded(large_image(), exif=exif, quality=92))
     full, asked, read = Image.fromarray(photo.whole()), [], photo.read
-    photo.read_padded = lambda window, shrink: asked.append(shrink) or read(window, shrink)
+    photo.read = lambda window, shrink=1: asked.append(shrink) or read(window, shrink)
     for top, left, side in [(0, 0, 2003), (101, 203, 1001), (55, 77, 500), (900, 800, 300)]:
         ours = LazyImage.of(photo).crop((top, left, side, side)).resize(112, 112, "bilinear").pixels()
         exact = full.crop((left, top, left + side, top + side)).resize((112, 112), Image.Resampling.BILINEAR)

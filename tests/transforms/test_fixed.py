@@ -47,7 +47,7 @@ def test_the_manual_has_every_transform_and_tolerance():
     "title", [title for title in ROWS if title.startswith("Resize") and "false" not in title]
 )
 def test_pillow_resizes_where_there_is_no_simd_resizer(title, monkeypatch):
-    monkeypatch.setattr(resample, "HAS_SIMD", False)
+    monkeypatch.setattr(resample, "has_simd", lambda: False)
     worst, mean, _ = measure(ROWS[title], [picture(150, 201, 1), picture(300, 280, 2).convert("L")])
     assert worst <= 1 and mean < 0.01
 
@@ -97,9 +97,11 @@ def test_center_crop_rounds_and_pads_alike(size):
 @pytest.mark.parametrize("padding", [3, [3], [2, 5], [1, 0, 7, 4], [-2, 3, 4, -5], 60])
 def test_pad(mode, padding):
     arguments = {"padding": padding, "padding_mode": mode, "fill": (10, 20, 30)}
-    assert not difference(
-        applied(transform_of("Pad", **arguments), IMAGE), twin("Pad", **arguments)(IMAGE)
-    ).any()
+    if mode == "constant" or np.min(padding) >= 0:
+        theirs = twin("Pad", **arguments)(IMAGE)
+    else:  # torchvision would crop by NumPy's integers, which some releases of Pillow refuse.
+        theirs = twin("Pad", padding=padding, padding_mode=mode)(twin("PILToTensor")(IMAGE)).permute(1, 2, 0)
+    assert not difference(applied(transform_of("Pad", **arguments), IMAGE), theirs).any()
 
 
 @pytest.mark.parametrize("degrees", [0, 90, 180, -90, 360])
