@@ -24,6 +24,7 @@ from loader_client.receive.target import Server, Target
 from loader_client.sharding import Ranks, Sharding
 from loader_client.views import DatasetView, SamplerView
 from loader_protocol.messages import MAX_BATCH, MAX_INDEX
+from loader_protocol.report import profile_stats
 
 _MAX_PREFETCH = 256
 
@@ -168,7 +169,7 @@ class RemoteDataset(IterableDataset[Any]):
         return SamplerView(self.set_epoch, samples)
 
     def stats(self) -> dict[str, float]:
-        """Totals since the first batch was asked for."""
+        """Totals since the first batch was asked for, and the servers' profile of the user's own Dataset."""
         counts = dict(vars(self._counts))
         first_asked = counts.pop("first_asked")
         seconds = time.monotonic() - first_asked if first_asked else 0.0
@@ -176,6 +177,7 @@ class RemoteDataset(IterableDataset[Any]):
             **counts,
             "seconds": seconds,
             "images_per_second": counts["samples"] / seconds if seconds else 0.0,
+            **profile_stats(list(self._connection.target.profiles.values())),
         }
 
     def close(self) -> None:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Collection
 
-from loader_protocol.report import CacheReport
+from loader_protocol.report import CacheReport, Profile
 from loader_protocol.samples import Run
 from loader_server.config.model import Config
 from loader_server.pipeline.results import Failure
@@ -11,6 +11,7 @@ from loader_server.runtime import machine
 from loader_server.runtime.logs import log
 from loader_server.server.bad_samples import BadSamples
 from loader_server.server.bindings import Bindings
+from loader_server.server.profiles import ProfileTotals
 from loader_server.server.scheduler import Compute, Free, Reply, Scheduler, Verify
 from loader_server.server.state import Chunk, Client, Job
 from loader_server.workers.arena import NO_SLAB, Arena
@@ -33,6 +34,7 @@ class Dispatcher:
     def __init__(self, config: Config, workers: int) -> None:
         self.made, self.busy, self.cpu = 0, 0.0, 0.0
         self.cache = CacheReport()
+        self.profiles: dict[str, ProfileTotals] = {}
         self.bad = BadSamples(config)
         self._config = config
         self._bindings = Bindings()
@@ -92,6 +94,8 @@ class Dispatcher:
         known_bad, verdict = self.bad.among(dataset, chunk.keys), self._verdict(chunk)
         field, seed = group.field_name, group.seed
         task = Task(dataset, field, seed, chunk.epoch, chunk.keys, chunk.pass_count, slab, known_bad, verdict)
+        if (totals := self._profile_of(chunk)) and totals.wants_trace():
+            task = task._replace(traced=True)
         binding = self._bindings.of_chunk(chunk)
 
         def give_to_another() -> None:
@@ -141,12 +145,22 @@ class Dispatcher:
         self._slabs[chunk] = self._arena.shrink(self._slabs[chunk], done.used)
         self.scheduler.finish(chunk, done, runs, errors)
         self.made += 0 if chunk.group.field_name else row
+        if totals := self._profile_of(chunk):
+            totals.add(done.profile or Profile(), row, done.seconds)
         self.busy += done.seconds
         self.cpu += done.cpu
         self.cache.hits += done.hits
         self.cache.misses += done.misses
         self.cache.disk_hits += done.disk_hits
         self.cache.disk_read += done.disk_read
+
+    def _profile_of(self, chunk: Chunk) -> ProfileTotals | None:
+        dataset, summary = chunk.payer.dataset, chunk.group.summary
+        if not summary.has_state or chunk.group.field_name:
+            return None
+        if dataset not in self.profiles:
+            self.profiles[dataset] = ProfileTotals(dataset, summary.info.size)
+        return self.profiles[dataset]
 
     def _verdict(self, chunk: Chunk) -> str:
         faults, fault = chunk.group.faults.get((chunk.epoch, chunk.keys[0]), (0, ""))

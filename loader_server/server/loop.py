@@ -14,6 +14,7 @@ from loader_protocol.addresses import ENCRYPTED
 from loader_protocol.keys import ensure_key, key_path
 from loader_protocol.messages import (
     BEAT_SECONDS,
+    Batch,
     Beat,
     Bye,
     Cancel,
@@ -44,6 +45,7 @@ _WORKERS_PER_LANE = 8
 _MAX_LANES = 4
 _FIRST_NOTICE_SECONDS = 15.0
 _NAME_LENGTH = 200
+_PROFILE_CHUNKS = 64
 _IDLE_MS = 100
 _SENDING_MS = 10
 """ZeroMQ does not say when a frame has left, so the loop looks this often while any is on its way."""
@@ -65,6 +67,8 @@ class ServerLoop:
         self._clients: dict[Peer, Client] = {}
         self._peers: dict[Client, Peer] = {}
         self._leaving: dict[Client, deque[tuple[Reply, list[zmq.MessageTracker]]]] = {}
+        self._profile_due: dict[Client, int] = {}
+        """The count of chunks from which a client's copy of its dataset's profile is too old."""
         self._handshakes = Handshakes(self._pool, self._inspected)
         self._delivered = 0
         self._began = time.monotonic()
@@ -131,6 +135,7 @@ class ServerLoop:
                 for name, summary in self._pool.summaries.items()
             ],
             trainers=[_report_trainer(lanes) for lanes in trainers.values()],
+            profiles={name: totals.report() for name, totals in dispatcher.profiles.items()},
         )
 
     def _beat(self) -> None:
@@ -215,6 +220,7 @@ class ServerLoop:
         self._handshakes.discard(peer)
         if client := self._clients.pop(peer, None):
             del self._peers[client]
+            self._profile_due.pop(client, None)
             self._delivered += client.delivered
             self._scheduler.leave(client)
 
@@ -226,8 +232,16 @@ class ServerLoop:
 
     def _send_reply(self, reply: Reply) -> None:
         client = reply.job.client
-        trackers = self._sockets.send(self._peers[client], reply.message) if client in self._peers else []
+        peer = self._peers.get(client)
+        trackers = self._sockets.send(peer, self._with_profile(reply.message, client)) if peer else []
         self._leaving.setdefault(client, deque()).append((reply, trackers))
+
+    def _with_profile(self, message: Batch | Refusal, client: Client) -> Batch | Refusal:
+        totals = self._dispatcher.profiles.get(client.dataset)
+        if not totals or not isinstance(message, Batch) or totals.chunks < self._profile_due.get(client, 0):
+            return message
+        self._profile_due[client] = totals.chunks + 1 + min(totals.chunks // 32, _PROFILE_CHUNKS)
+        return dataclasses.replace(message, profile=totals.report())
 
     def _collect_sent(self) -> None:
         """Return the credit of replies whose frames ZeroMQ has let go of."""

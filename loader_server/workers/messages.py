@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from loader_protocol.report import Profile
 from loader_server.config.model import Config
 from loader_server.pipeline.results import DatasetSummary, Failure, PackedRun
 
 INDEX_BITS = 31
 """A key is `position << INDEX_BITS | index`."""
 INDEX_MASK = (1 << INDEX_BITS) - 1
+MAX_NAMES = 24
+"""The most functions that the profile of a chunk lists."""
 
 
 class Build(NamedTuple):
@@ -51,6 +54,8 @@ class Task(NamedTuple):
     """Indices that have failed before, and so are not waited for."""
     verdict: str
     """If set, the one sample is not tried again: the worker only reports it by name, for this reason."""
+    traced: bool = False
+    """Whether `Done.profile` is to say where the time went."""
 
 
 class Recheck(NamedTuple):
@@ -91,3 +96,4 @@ class Done(NamedTuple):
     cached: bool = False
     basis: bytes = b""
     """Stands for the versions of the files that the samples were made from."""
+    profile: Profile | None = None

@@ -13,6 +13,7 @@ from loader_server.pipeline.results import Failure
 from loader_server.sources.storage.urls import redact
 from loader_server.workers.channel import Channel
 from loader_server.workers.messages import INDEX_BITS, INDEX_MASK, Call, Done, Inspect, Recheck, Task
+from loader_server.workers.profiler import profiling
 
 
 def serve_tasks(channel: Channel, registry: DatasetRegistry, arena: memoryview) -> None:
@@ -23,7 +24,11 @@ def serve_tasks(channel: Channel, registry: DatasetRegistry, arena: memoryview) 
             for task in channel.receive():
                 match task:
                     case Task():
-                        channel.send(_perform(task, registry, arena[task.slab]))
+                        with profiling(task.traced) as profile:
+                            done = _perform(task, registry, arena[task.slab])
+                        channel.send(
+                            done._replace(profile=profile) if profile.sped_up or profile.seconds else done
+                        )
                     case Recheck():
                         channel.send(_recheck(task, registry))
                     case Inspect():

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from loader_protocol.report import Report
+from loader_protocol.report import Profile, Report
 from loader_protocol.samples import Run
 
 VERSION = 1
@@ -108,6 +108,8 @@ class Batch:
     """How many of the samples were computed for another request."""
     bad: bytes = b""
     """Little-endian int64: bad samples that trainers with this seed have met since the last such news."""
+    profile: Profile | None = None
+    """The dataset's totals on this server, now and then."""
 
 
 RefusalCode = Literal["wait", "hello", "invalid", "dataset", "stale", "full", "sample"]

@@ -13,9 +13,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 
 from loader_client import RemoteDataset
-from loader_protocol.report import CacheReport, DatasetReport, Report, TrainerReport
+from loader_protocol.report import CacheReport, DatasetReport, Profile, Report, TrainerReport
 from loader_server.cli.status import poll as polling
 from loader_server.cli.status.poll import Poll
+from loader_server.cli.status.prometheus import _Reports
 from loader_server.cli.status.reading import read
 from loader_server.cli.status.verdict import judge
 from loader_server.cli.status.view import render
@@ -39,6 +40,10 @@ def after_ten_seconds(**counters):
     return dataclasses.replace(START, **{**busy, **counters})
 
 
+def profiled(seconds, cache, calls=100):
+    return {"profiles": {"train": Profile({"Image.open": calls}, seconds)}, "cache": cache}
+
+
 @pytest.mark.parametrize(
     ("counters", "bottleneck", "advice"),
     [
@@ -49,6 +54,10 @@ def after_ten_seconds(**counters):
         ({"busy": 4.0, "cpu": 4.0}, "delivery", "prefetch_batches"),
         ({"cpu": 3.0}, "storage", "raise workers"),
         ({}, "transforms", "Make it cheaper"),
+        (profiled({"mine": 15.0, "(decoding)": 4.0}, CacheReport(5, 10, misses=9)), "transforms", "Make it"),
+        (profiled({"mine": 4.0, "(decoding)": 15.0}, CacheReport(5, 10, misses=9)), "decoding", "filling"),
+        (profiled({"mine": 4.0}, CacheReport(5, 10, misses=9)), "decoding", "filling"),
+        (profiled({"(loader-server)": 19.0}, CacheReport()), "transforms", "smaller values"),
         ({"cache": CacheReport(5, 10, hits=99, misses=1)}, "transforms", "cheaper ones"),
         ({"cache": CacheReport(5, 10, misses=100)}, "decoding", "still filling"),
         ({"cache": CacheReport(10, 10, hits=30, misses=70)}, "decoding", "prepare"),
@@ -70,6 +79,28 @@ def test_a_trainer_on_two_servers_is_one_row_of_rates():
 def test_a_restarted_server_counts_from_nothing():
     before = dataclasses.replace(START, uptime=500.0, made=9000)
     assert read(Poll({"a": before}), Poll({"a": after_ten_seconds(made=70)})).servers[0].made_per_second == 7
+
+
+def test_a_profile_is_read_over_the_interval_and_its_names_stay_text():
+    name = "[red]\x1b[2J"
+    before = dataclasses.replace(START, **profiled({"(decoding)": 500.0, name: 1.0}, CacheReport(), 50))
+    after = after_ten_seconds(**profiled({"(decoding)": 503.8, name: 16.2}, CacheReport(), 250))
+    reading, console = read(Poll({"a": before}), Poll({"a": after})), Console(width=200)
+    [profile] = reading.servers[0].profiles
+    assert profile.sped_up == {"Image.open": 20} and profile.time == pytest.approx(
+        {name: 0.8, "(decoding)": 0.2}
+    )
+    with console.capture() as captured:
+        console.print(render(reading, judge(reading)))
+    assert r"80% of theirs in [red]\x1b[2J" in captured.get()
+    assert r"train: Sped up Image.open. The time goes to [red]\x1b[2J 80%, (decoding) 20%." in captured.get()
+    samples = {
+        (sample.name, sample.labels.get("function")): sample.value
+        for family in _Reports(lambda: Poll({"a": after})).collect()
+        for sample in family.samples
+    }
+    assert samples["loader_server_function_seconds_total", r"[red]\x1b[2J"] == 16.2
+    assert samples["loader_server_sped_up_calls_total", "Image.open"] == 250
 
 
 def test_names_stay_text():

@@ -176,6 +176,8 @@ class Receiver:
             now = time.monotonic()
             match message:
                 case Batch():
+                    if message.profile:
+                        self._target.profiles[link.address] = message.profile
                     self._dispatcher.answered(message, now)
                 case Refusal(id=int(number)):
                     self._dispatcher.refused(number, message)

@@ -10,6 +10,7 @@ from loader_protocol.addresses import ENCRYPTED, LOCAL, PLAIN, AccessError, loca
 from loader_protocol.hashing import digest
 from loader_protocol.keys import key_path
 from loader_protocol.messages import DatasetInfo
+from loader_protocol.report import Profile
 
 Server = str | os.PathLike[str] | Sequence[str]
 
@@ -26,6 +27,8 @@ class Target:
     """The dataset as the first server described it. Every later server must agree."""
     members: list[str] = field(default_factory=list)
     """The servers that an address last listed, so that a copy can do without that address."""
+    profiles: dict[str, Profile] = field(default_factory=dict)
+    """The latest from each address."""
 
     @classmethod
     def parse(cls, server: Server, name: str | None, key_file: str | os.PathLike[str] | None) -> "Target":

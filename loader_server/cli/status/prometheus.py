@@ -48,6 +48,10 @@ _OF_TRAINERS = [
     ("trainer_reused_total", "shared", "Those that were made for another request."),
     ("trainer_waited_seconds_total", "waited", "Time that the trainer waited for batches."),
 ]
+_OF_PROFILES = [
+    ("sped_up_calls_total", "sped_up", "Library calls in the user's Dataset that took a faster way."),
+    ("function_seconds_total", "seconds", "The workers' time in each function of the user's Dataset."),
+]
 
 
 @dataclass(eq=False)
@@ -68,6 +72,15 @@ class _Reports(Collector):
             ([at, each.dataset, each.name], each) for at, report in reports for each in report.trainers
         ]
         yield from _families(_OF_TRAINERS, ["server", "dataset", "trainer"], trainers)
+        for metric, field, description in _OF_PROFILES:
+            family = CounterMetricFamily(
+                _PREFIX + metric, description, labels=["server", "dataset", "function"]
+            )
+            for at, report in reports:
+                for dataset, profile in report.profiles.items():
+                    for function, value in getattr(profile, field).items():
+                        family.add_metric(list(map(printable, (at, dataset, function))), value)
+            yield family
 
 
 def _families(

@@ -1,11 +1,11 @@
 """Rates and shares, from two polls. These fields are what `status --json` prints."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
-from loader_protocol.report import DatasetReport, Report, TrainerReport
+from loader_protocol.report import DatasetReport, Profile, Report, TrainerReport
 from loader_server.cli.status.poll import Poll
 
 
@@ -20,6 +20,19 @@ class TrainerReading:
     """The share of its time spent waiting for batches."""
     reused: float
     """The share of its samples that were made for another request."""
+
+
+@dataclass(frozen=True)
+class ProfileReading:
+    """Of a user's Dataset that ran between the polls."""
+
+    dataset: str
+    busy: float
+    """The workers' seconds in it, per second."""
+    sped_up: dict[str, float]
+    """Calls per second that took a faster way."""
+    time: dict[str, float]
+    """The share of `busy` in each function or transform, the largest first."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +63,7 @@ class ServerReading:
     window_bytes: int
     window_limit: int
     datasets: list[DatasetReport]
+    profiles: list[ProfileReading]
 
 
 @dataclass(frozen=True)
@@ -112,6 +126,22 @@ def _server(address: str, report: Report, change: _Change) -> ServerReading:
         window_bytes=report.window_used,
         window_limit=report.window_limit,
         datasets=report.datasets,
+        profiles=[each for name in report.profiles if (each := _profile(name, change)).busy],
+    )
+
+
+def _profile(dataset: str, change: _Change) -> ProfileReading:
+    before = change.earlier.profiles.get(dataset, Profile()) if change.earlier else Profile()
+    after = change.later.profiles[dataset]
+    calls, seconds = (
+        Counter(after.sped_up) - Counter(before.sped_up),
+        Counter(after.seconds) - Counter(before.seconds),
+    )
+    return ProfileReading(
+        dataset,
+        seconds.total() / change.seconds,
+        {name: count / change.seconds for name, count in calls.most_common()},
+        {name: part / seconds.total() for name, part in seconds.most_common()},
     )
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from loader_protocol.report import DECODING, LOADER, RESIZING
 from loader_server.cli.status.reading import Reading, ServerReading
 
 Bottleneck = Literal["starting", "idle", "trainer", "storage", "decoding", "transforms", "delivery"]
@@ -63,6 +64,19 @@ def _cause(server: ServerReading) -> tuple[Bottleneck, str, str]:
             "If the cores are idle, raise workers to overlap reads, or put cache.dir on a local disk and run "
             "`loader-server prepare`. If they are busy, give the server cores of its own.",
         )
+    name, share = _costliest(server)
+    if name == LOADER:
+        return (
+            "transforms",
+            f"and the workers spend {share:.0%} of theirs sending samples",
+            f"Return fewer or smaller values, {_MORE_CORES}.",
+        )
+    if name not in ("", DECODING, RESIZING):
+        return (
+            "transforms",
+            f"and the workers spend {share:.0%} of theirs in {name}",
+            f"Make it cheaper, {_MORE_CORES}.",
+        )
     if server.cache_hits is None:
         return "transforms", "and the workers are busy in your Dataset", f"Make it cheaper, {_MORE_CORES}."
     if server.cache_hits >= _CACHED:
@@ -74,3 +88,16 @@ def _cause(server: ServerReading) -> tuple[Bottleneck, str, str]:
     else:
         advice = f"Raise cache.memory, {_MORE_CORES}."
     return "decoding", "and the workers are busy decoding", advice
+
+
+def _costliest(server: ServerReading) -> tuple[str, float]:
+    """The function with the largest share of the workers' time, if they mostly run a user's Dataset."""
+    busy = server.loader_use * server.loaders
+    if sum(profile.busy for profile in server.profiles) < busy / 2:
+        return "", 0.0
+    shares = (
+        (name, min(1.0, share * profile.busy / busy))
+        for profile in server.profiles
+        for name, share in profile.time.items()
+    )
+    return max(shares, key=lambda pair: pair[1])

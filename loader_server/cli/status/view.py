@@ -10,6 +10,7 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
+from loader_protocol.report import describe_profile
 from loader_protocol.text import printable
 from loader_server.cli.status.reading import Reading, ServerReading, TrainerReading
 from loader_server.cli.status.verdict import Verdict
@@ -20,9 +21,17 @@ _COLOURS = {"starting": "blue", "idle": "blue", "trainer": "green"}
 def render(reading: Reading, verdict: Verdict) -> Group:
     """The verdict comes first, since a small terminal cuts off the end."""
     colour = _COLOURS.get(verdict.bottleneck, "yellow")
-    words = Text.assemble((verdict.finding, "bold"), "\n", verdict.advice)
+    words = Text.assemble((printable(verdict.finding), "bold"), "\n", printable(verdict.advice))
     parts: list[RenderableType] = [Panel(words, border_style=colour)]
     parts += [Text(printable(problem), "red") for problem in reading.problems]
+    for server in reading.servers:
+        place = f" on {server.host}" if len(reading.servers) > 1 else ""
+        for profile in server.profiles:
+            parts.append(
+                Text(
+                    printable(f"{profile.dataset}{place}: {describe_profile(profile.sped_up, profile.time)}")
+                )
+            )
     if reading.trainers:
         headings: Sequence[str] = ("Trainer", "Dataset", "Epoch", "Sample", "Images/s", "Waiting", "Reused")
         parts.append(_table(headings, map(_trainer, reading.trainers), words=2))
