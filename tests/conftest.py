@@ -2,12 +2,14 @@ import contextlib
 import os
 import sys
 import tempfile
+import uuid
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 import loader_server
+from loader_protocol.addresses import private_folder
 from tests.kit import AUGMENT, NORMALIZE, folder_dataset, make_folder
 
 settings.register_profile(
@@ -17,7 +19,9 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)  # Other tests run at the same time, and torch's threads spin while they wait.
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
+    os.environ["LOADER_SERVER_CACHE_GROUP"] = uuid.uuid4().hex  # No test finds the pixels of another.
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("there is no GPU")
 
@@ -27,6 +31,7 @@ def private_folders():
     """Keeps sockets and keys away from the user's own. The path is short, as a socket's must be."""
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("LOADER_SERVER_SOCKET_DIR", folder)
+        private_folder()
         patch.setenv("XDG_CONFIG_HOME", os.path.join(folder, "config"))
         for name in ("LOADER_SERVER_KEY_FILE", "LOADER_SERVER_CACHE_DIR", "RANK", "WORLD_SIZE"):
             patch.delenv(name, raising=False)

@@ -1,102 +1,213 @@
-"""The memory that all workers keep decoded pixels in.
+"""The memory that decoded pixels are kept in: one file, which holds all of its own state.
 
-- Entries are appended at `top`, and an address is never used twice.
-- When it is full it keeps what it has: under a shuffle, evicting gains nothing.
-- The fork server gives memory back by raising `floor`. Entries below it no longer exist.
-- Readers take no lock. A worker that sees `floor` rise while it computed a chunk does so again without the cache.
+Any process that has it may be killed or frozen at any instruction. So:
+
+- The data is cut into blocks. An *extent* is a run of blocks, which is appended to, and freed as a whole.
+- Whoever writes to an extent or frees it has a record lock on it. Nobody waits for one: a frozen process keeps
+  one extent from the others, and a dead one none.
+- Freeing raises the *generation* of the blocks before it touches a byte. That ends the entries in them.
+- Readers take no lock. What they read is good if `floor`, the sum of the generations, has not moved meanwhile.
 """
 
-import fcntl
+import contextlib
+import math
+import mmap
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Literal
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
-from loader_server.runtime import machine
-from loader_server.runtime.logs import log
-from loader_server.runtime.shared_memory import SharedFile, shared_zeros
+from loader_server.cache.usage import SEATS, Usage
+from loader_server.runtime.shared_memory import SharedFile, sparse_file
 
-_TOP, _FLOOR, _LIMIT = range(3)
-_ALIGNMENT = 64
-_LAPS = 16
-"""The address space, in multiples of the limit: how often the cache can be given back and filled again."""
-_SHARE = 0.5
-_RESERVE = 0.25
-"""With `auto`, this share of the memory is always left free for trainers to grow into."""
-_LOCK_TRIES = 2000
+FORMAT = 1
+"""Raise it with any change to what this file, `usage` or `entries` keep in the memory."""
+ALIGNMENT = 64
+BUCKET = 8
+"""Slots of the index that are searched together."""
+MOST_BYTES = 1 << 42
+_BLOCKS = 1024
+_ENTRIES_PER_EXTENT = 16
+"""So that little is lost at its end."""
+_LEAST_EXTENTS = 16
+_MOST_DISUSE = 0.4
+"""An extent with this share of its entries out of use is worth decoding the others again."""
+_BYTES_PER_BUCKET = 6144
+_LEAST_BUCKETS = 2048
+_FIXED_BYTES = 1 << 20
+"""Room for all of the header but the index."""
+_CAPACITY, _LIMIT = range(2)
+
+
+def header_size(capacity: int) -> int:
+    index = max(_LEAST_BUCKETS, capacity // _BYTES_PER_BUCKET) * BUCKET * 8
+    return _FIXED_BYTES + index + -index % mmap.PAGESIZE
+
+
+class Place(NamedTuple):
+    offset: int
+    generation: int
 
 
 class MemoryCache:
-    def __init__(self, setting: int | Literal["auto"]) -> None:
-        self._auto = setting == "auto"
-        most = int(_SHARE * machine.memory().total) if setting == "auto" else setting
-        self._file = SharedFile.create("cache", most * _LAPS, mapped_writes=False)
-        if (room := len(self._file.view)) < most:
-            log.warning(
-                "`ulimit -v`, `ulimit -f` or, on macOS, the room in TMPDIR holds the memory cache to %s bytes.",
-                f"{room:,}",
-            )
-        self.view = self._file.view.toreadonly()
-        self._state = shared_zeros((3,), np.int64).data
-        self._state[_TOP] = self._state[_FLOOR] = _ALIGNMENT  # So that offset 0 can mean "absent".
-        self._state[_LIMIT] = self.most = min(most, room)
-        self.govern()
+    def __init__(self, capacity: int, name: str = "cache") -> None:
+        """An empty one. `shared_memory.room_for` must allow the capacity and the header."""
+        header = header_size(capacity)
+        descriptor = sparse_file(name, header + capacity, header)
+        os.pwrite(descriptor, np.array([capacity, capacity], np.int64).tobytes(), 0)
+        self._map(descriptor)
+
+    @classmethod
+    def attach(cls, descriptor: int) -> Self:
+        """The cache that a `Holder` has. Its descriptor's position is the holder's seat."""
+        memory = cls.__new__(cls)
+        memory._map(descriptor)
+        return memory
+
+    def _map(self, descriptor: int) -> None:
+        self.file = SharedFile(descriptor, frees_pages=True)
+        self._carved = 0
+        self._state = self._carve((2,), np.int64).data
+        self.capacity: int = self._state[_CAPACITY]
+        self._start = header_size(self.capacity)
+        self.view = self.file.view[self._start :].toreadonly()
+        self.block_size = max(1, math.ceil(self.capacity / _BLOCKS / mmap.PAGESIZE)) * mmap.PAGESIZE
+        blocks = math.ceil(self.capacity / self.block_size)
+        self.generations = self._carve((blocks,), np.int64)
+        self._spans = self._carve((blocks,), np.int64)
+        """How many blocks the extent that starts at each one has. Writing this word makes or ends an extent."""
+        self._fills = self._carve((blocks,), np.int64)
+        self.usage = Usage(self._carve, blocks, self.block_size, os.lseek(descriptor, 0, os.SEEK_CUR))
+        assert self._carved <= _FIXED_BYTES
+        self.index = np.frombuffer(self.file.view[_FIXED_BYTES : self._start], np.uint64).reshape(-1, BUCKET)
+        self._numbers = np.arange(blocks)
+        self._latest = 0
+        self._writing = threading.Lock()  # Record locks do not keep a process's own threads apart.
+
+    def _carve(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        array: NDArray[Any] = np.ndarray(shape, dtype, self.file.view, self._carved)
+        self._carved += array.nbytes + -array.nbytes % ALIGNMENT
+        return array
 
     @property
     def floor(self) -> int:
-        return self._state[_FLOOR]
+        return int(self.generations.sum())
 
     @property
     def used(self) -> int:
-        return self._state[_TOP] - self._state[_FLOOR]
+        return int(self._fills.sum())
 
     @property
     def limit(self) -> int:
         return self._state[_LIMIT]
 
     def has_room(self, size: int) -> bool:
-        return self.used + size <= self.limit and self._state[_TOP] + size <= len(self.view)
+        size += ALIGNMENT + -size % ALIGNMENT  # With an entry's header.
+        if self.used + size > self.limit:
+            return False
+        return self._room(self._latest) >= size or next(self._candidates(size), None) is not None
 
-    def append(self, *parts: bytes | memoryview) -> int:
-        """Store the bytes end to end and give their offset, or 0 if there is no room."""
+    def append(self, *parts: bytes | memoryview) -> Place | None:
+        """Store the bytes end to end, if there is room."""
         size = sum(map(len, parts))
-        with self._locked() as held:
-            if not held or not self.has_room(size):
-                return 0
-            offset = self._state[_TOP]
-            self._state[_TOP] = offset + size + -size % _ALIGNMENT
-        try:  # A write fills fresh pages without first faulting on each and zeroing it.
-            return offset if os.pwritev(self._file.descriptor, parts, offset) == size else 0
-        except OSError:
-            return 0
+        padded = size + -size % ALIGNMENT
+        if self.used + padded > self.limit or not self._writing.acquire(blocking=False):
+            return None
+        try:
+            for first, span in self._candidates(padded):
+                with self._locked(first, span) as held:
+                    if held and self._claim(first, span) and self._room(first) >= padded:
+                        return self._write(first, parts, size, padded)
+        except OSError:  # The system has no page to give.
+            pass
+        finally:
+            self._writing.release()
+        return None
 
-    @contextmanager
-    def _locked(self) -> Iterator[bool]:
-        """Says whether it got the lock. It dies with its holder, but a frozen one must not stop the rest."""
-        for _ in range(_LOCK_TRIES):
-            try:
-                fcntl.lockf(self._file.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError:
-                os.sched_yield()
-                continue
-            try:
-                yield True
-            finally:
-                fcntl.lockf(self._file.descriptor, fcntl.LOCK_UN)
-            return
-        yield False
+    def _write(
+        self, first: int, parts: tuple[bytes | memoryview, ...], size: int, padded: int
+    ) -> Place | None:
+        """A write fills fresh pages without faulting on each and zeroing it, and fails without a signal."""
+        self._latest, offset = first, first * self.block_size + int(self._fills[first])
+        if os.pwritev(self.file.descriptor, parts, self._start + offset) != size:
+            return None
+        self._fills[first] += padded
+        self.usage.touch(offset)
+        return Place(offset, int(self.generations[offset // self.block_size]))
 
-    def govern(self) -> None:
-        """Follow the machine's free memory. Only the fork server calls this, a few times a second."""
-        if self._auto:
-            self.set_limit(min(len(self.view), machine.memory().allowance(self.used, _SHARE, _RESERVE)))
+    def _room(self, first: int) -> int:
+        size = min(int(self._spans[first]) * self.block_size, self.capacity - first * self.block_size)
+        return size - int(self._fills[first])
 
-    def set_limit(self, limit: int) -> None:
+    def _candidates(self, size: int) -> Iterator[tuple[int, int]]:
+        """Extents that seem to have room, and then free runs. Each is its first block and its span."""
+        if self._room(self._latest) >= size:
+            yield self._latest, int(self._spans[self._latest])
+        spans, starts = self._spans.copy(), self._numbers * self.block_size
+        rooms = np.minimum(spans * self.block_size, self.capacity - starts) - self._fills
+        for first in np.flatnonzero(rooms >= size).tolist():
+            yield first, int(spans[first])
+        wanted = max(size, min(_ENTRIES_PER_EXTENT * size, self.capacity // _LEAST_EXTENTS))
+        span = math.ceil(wanted / self.block_size)
+        edges = np.flatnonzero(np.diff(self._free_blocks(), prepend=False, append=False))
+        for start, stop in edges.reshape(-1, 2).tolist():
+            for first in range(start, stop, span):
+                if min(stop * self.block_size, self.capacity) - first * self.block_size >= size:
+                    yield first, min(span, stop - first)
+
+    def _free_blocks(self) -> NDArray[np.bool_]:
+        return np.maximum.accumulate(self._numbers + self._spans) <= self._numbers
+
+    def _claim(self, first: int, span: int) -> bool:
+        """Whether these locked blocks are an extent. They are made one if they are free."""
+        if not self._spans[first] and self._free_blocks()[first : first + span].all():
+            self._spans[first] = span
+        return bool(self._spans[first] == span)
+
+    def _locked(self, first: int, span: int) -> contextlib.AbstractContextManager[bool]:
+        return self.file.locked(SEATS + first, span)  # The bytes before these stand for the seats.
+
+    def set_limit(
+        self, limit: int, is_living: Callable[[int], bool] = lambda seat: True, step: int = MOST_BYTES
+    ) -> None:
+        """Give back what is over the limit, or `step` bytes of it: first what is out of use, then the newest."""
         self._state[_LIMIT] = limit
-        # A little slack either way, so that a full cache does not churn as free memory flutters.
+        # A little slack, so that a full cache does not churn as free memory flutters.
         if self.used > limit + limit // 32:
-            floor = self.floor
-            self._state[_FLOOR] = self._state[_TOP] - limit
-            self._file.give_back(floor - floor % 65536, self.floor)
+            goal = max(limit, self.used - step)
+            for first, _ in self._by_disuse(is_living):
+                if self.used <= goal:  # Another server may be giving back too.
+                    break
+                self._free(first)
+
+    def make_room(self, size: int, is_living: Callable[[int], bool]) -> None:
+        """Free about `size` bytes, but only of extents that are largely out of use."""
+        for first, disuse in self._by_disuse(is_living):
+            if size <= 0 or disuse < _MOST_DISUSE:
+                break
+            size -= self._free(first)
+
+    def _by_disuse(self, is_living: Callable[[int], bool]) -> list[tuple[int, float]]:
+        """Each extent, with the share of its entries that are out of use."""
+        firsts = np.flatnonzero(self._spans)
+        in_use, out_of_use = (np.add.reduceat(counts, firsts) for counts in self.usage.census(is_living))
+        disuse = 1 - in_use / np.maximum(1, in_use + out_of_use)
+        order = np.argsort(disuse, kind="stable")[::-1]
+        return list(zip(firsts[order].tolist(), disuse[order].tolist(), strict=True))
+
+    def _free(self, first: int) -> int:
+        span = int(self._spans[first])
+        with self._locked(first, max(1, span)) as held:
+            if not (held and span and self._spans[first] == span):
+                return 0
+            blocks, freed = slice(first, first + span), int(self._fills[first])
+            self.generations[blocks] += 1
+            self.usage.forget(blocks)
+            start = self._start + first * self.block_size
+            self.file.give_back(start, start + span * self.block_size)
+            self._fills[first] = 0
+            self._spans[first] = 0
+            return freed

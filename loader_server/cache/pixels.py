@@ -122,7 +122,7 @@ class _CachedReader(ImageReader):
         cache, size = self._cache, (shrunk(self.height, shrink), shrunk(self.width, shrink))
         if entry := self._known.get(shrink) or cache.entries.get(_at(self._key, shrink)):
             return np.ndarray((*size, entry[0].channels), np.uint8, cache.memory.view, entry[1])
-        if not cache.fits(*size):
+        if not cache.entries.admits(_at(self._key, shrink), 3 * size[0] * size[1]):
             return None
         pixels = np.ascontiguousarray(self._original().whole(shrink))
         facts = self._facts._replace(channels=pixels.shape[2])

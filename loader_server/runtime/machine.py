@@ -23,6 +23,12 @@ _SERVER_DESCRIPTORS = 48
 _SERVER_THREADS = 6
 _PER_WORKER = 2
 """Descriptors, and likewise processes and threads: its own, and its part of the sockets' I/O threads."""
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", ""),
+    ("memory.high", "memory.current", ""),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
+"""A cgroup's limit, its use, and the prefix of the keys in `memory.stat`."""
 
 
 class MemoryInfo(NamedTuple):
@@ -60,11 +66,7 @@ def memory(root: Path = _ROOT) -> MemoryInfo:
     if strict := commit_limit(root):
         total, free = min(total, strict.total), min(free, strict.free)
     for group in _cgroups("memory", root):
-        for limit_file, usage_file, prefix in (
-            ("memory.max", "memory.current", ""),
-            ("memory.high", "memory.current", ""),
-            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-        ):
+        for limit_file, usage_file, prefix in _MEMORY_FILES:
             with contextlib.suppress(OSError, ValueError, KeyError):
                 limit = int((group / limit_file).read_text())
                 if limit < host.total:
@@ -73,6 +75,17 @@ def memory(root: Path = _ROOT) -> MemoryInfo:
                     total = min(total, limit)
                     free = min(free, limit - int((group / usage_file).read_text()) + files)
     return MemoryInfo(total, free)
+
+
+def memory_limiters(root: Path = _ROOT) -> list[int]:
+    """Names the cgroups that limit this process's memory. Processes with the same draw on one allowance."""
+    host, found = psutil.virtual_memory().total, set()
+    for group in _cgroups("memory", root):
+        for limit_file, _, _ in _MEMORY_FILES:
+            with contextlib.suppress(OSError, ValueError):
+                if int((group / limit_file).read_text()) < host:
+                    found.add(group.stat().st_ino)
+    return sorted(found)
 
 
 def commit_limit(root: Path = _ROOT) -> MemoryInfo | None:

@@ -2,10 +2,14 @@
 
 import contextlib
 import ctypes
+import errno
+import fcntl
 import math
 import mmap
 import os
 import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +22,7 @@ from loader_server.runtime import machine
 _memfd_create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
 _MFD_CLOEXEC = 1
 _MADV_REMOVE = 9
+_PREFIX = "loader-server-"
 
 _MOST_RESERVED = 256 << 20
 _RESERVING_STEP = 1 << 20
@@ -29,9 +34,10 @@ def anonymous_file(name: str) -> int:
     if _memfd_create is None:
         with tempfile.TemporaryFile() as file:
             return os.dup(file.fileno())
-    descriptor: int = _memfd_create(f"loader-server-{name}".encode(), _MFD_CLOEXEC)
+    descriptor: int = _memfd_create(f"{_PREFIX}{name}".encode(), _MFD_CLOEXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    os.fchmod(descriptor, 0o600)
     return descriptor
 
 
@@ -45,28 +51,84 @@ class SharedFile:
         self.view = memoryview(self._map or bytearray())
 
     @classmethod
-    def create(cls, name: str, size: int, *, mapped_writes: bool = True) -> "SharedFile":
-        """A file of `size` bytes, or of as many as the limits allow, which may be none.
+    def create(cls, name: str, size: int) -> "SharedFile":
+        """A file of `size` bytes to write through `view`, or of as many as the limits allow, which may be none.
 
-        A write through `view` to a page that the system cannot supply is fatal (SIGBUS). So where a full
-        folder or strict overcommit could refuse a page, the file is small and has all its pages from the start.
-        A caller that only writes with `os.pwrite`, which fails cleanly, says `mapped_writes=False`.
+        Where a page could be refused, the file is small and has all its pages from the start.
         """
-        descriptor, size = anonymous_file(name), machine.mappable(size)
-        if _memfd_create is None:
-            folder = os.fstatvfs(descriptor)
-            size = min(size, int(_SHARE_OF_FREE * folder.f_bavail * folder.f_frsize))
-        if mapped_writes and (_memfd_create is None or machine.commit_limit()):
+        descriptor, size = anonymous_file(name), room_for(size)
+        if _may_refuse_pages():
             _reserve(descriptor, min(size, _MOST_RESERVED, int(_SHARE_OF_FREE * machine.memory().free)))
             return cls(descriptor)
         os.ftruncate(descriptor, size)
-        return cls(descriptor, frees_pages=_memfd_create is not None)
+        return cls(descriptor, frees_pages=True)
 
     def give_back(self, start: int, stop: int) -> None:
         """Free the whole pages in a range, unless they are reserved or are a disk's, which the system reclaims."""
         start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
-        if stop > start and self._map and self._frees_pages:
+        if stop > start and self._map and self._frees_pages and _memfd_create:
             self._map.madvise(_MADV_REMOVE, start, stop - start)
+
+    def try_lock(self, start: int, length: int = 1, *, shared: bool = False) -> bool:
+        """A record lock, which ends when its process does, or closes any descriptor of the file."""
+        try:
+            fcntl.lockf(
+                self.descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB, length, start
+            )
+        except OSError:
+            return False
+        return True
+
+    @contextlib.contextmanager
+    def locked(self, start: int, length: int = 1, *, shared: bool = False) -> Iterator[bool]:
+        """Says whether it got the lock."""
+        held = self.try_lock(start, length, shared=shared)
+        try:
+            yield held
+        finally:
+            if held:
+                fcntl.lockf(self.descriptor, fcntl.LOCK_UN, length, start)
+
+
+def room_for(size: int) -> int:
+    """As much of `size` as the limits let one shared file have."""
+    if _memfd_create is None:
+        folder = os.statvfs(tempfile.gettempdir())
+        size = min(size, int(_SHARE_OF_FREE * folder.f_bavail * folder.f_frsize))
+    return machine.mappable(size)
+
+
+def sparse_file(name: str, size: int, header: int) -> int:
+    """A file whose `header` bytes may be written through a mapping, and the rest only with `os.pwrite`."""
+    descriptor = anonymous_file(name)
+    if _may_refuse_pages():
+        _reserve(descriptor, header)
+        if os.lseek(descriptor, 0, os.SEEK_CUR) < header:
+            os.close(descriptor)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        os.lseek(descriptor, 0, os.SEEK_SET)
+    os.ftruncate(descriptor, size)
+    return descriptor
+
+
+def reopen(link: Path, name: str) -> int | None:
+    """A new descriptor of what a link into /proc leads to, if that is this user's anonymous file of that name."""
+    with contextlib.suppress(OSError):
+        # The process id may be another's by now, and the file a pipe or a device. This opens nothing yet.
+        handle = os.open(link, os.O_PATH)
+        try:
+            path = f"/proc/self/fd/{handle}"
+            named = os.readlink(path) == f"/memfd:{_PREFIX}{name} (deleted)"
+            if named and os.fstat(handle).st_uid == os.geteuid():
+                return os.open(path, os.O_RDWR)
+        finally:
+            os.close(handle)
+    return None
+
+
+def _may_refuse_pages() -> bool:
+    """A full folder or strict overcommit can. A write to such a page through a mapping is fatal (SIGBUS)."""
+    return _memfd_create is None or machine.commit_limit() is not None
 
 
 def _reserve(descriptor: int, size: int) -> None:

@@ -1,13 +1,12 @@
 """The fork server: builds the datasets once, then forks a worker for each socket that it is sent.
 
-It starts no thread and opens no ZeroMQ socket, so it is always safe to fork. It also owns the memory cache.
+It starts no thread and opens no ZeroMQ socket, so it is always safe to fork.
 """
 
 import contextlib
 import faulthandler
 import gc
 import os
-import select
 import signal
 import socket
 import sys
@@ -23,14 +22,15 @@ from loader_server.runtime.shared_memory import SharedFile
 from loader_server.runtime.subprocesses import depend_on, export_system_proxies
 from loader_server.workers.build import build_all
 from loader_server.workers.channel import Channel
-from loader_server.workers.messages import CacheUse, Forked
+from loader_server.workers.messages import Forked
 from loader_server.workers.worker import serve_tasks
 
-_GOVERN_MS = 100
 _RETRY_SECONDS = 1.0
 
 
-def main(server: int, control_descriptor: int, arena_descriptor: int) -> None:
+def main(
+    server: int, control_descriptor: int, arena_descriptor: int, cache_descriptor: int | None = None
+) -> None:
     depend_on(server, oom_score=500)
     log_to_stderr()
     faulthandler.enable()
@@ -46,7 +46,10 @@ def main(server: int, control_descriptor: int, arena_descriptor: int) -> None:
     with contextlib.suppress(OSError):  # A node of a cluster need not have the config's folder.
         os.chdir(config.base)  # Relative paths in the user's code start where all others do.
     arena = SharedFile(arena_descriptor)
-    memory = MemoryCache(config.settings.cache.memory) if config.settings.cache.memory else None
+    memory = None
+    if cache_descriptor is not None:
+        os.set_inheritable(cache_descriptor, False)
+        memory = MemoryCache.attach(cache_descriptor)
     try:
         registry, built = build_all(received[0], memory)
     except ServerError as error:
@@ -56,36 +59,26 @@ def main(server: int, control_descriptor: int, arena_descriptor: int) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Dead workers need no waiting for.
     control.send(built)
     del received, built  # The server keeps the record.
-    _fork_on_request(control, memory, lambda channel: serve_tasks(channel, registry, arena.view))
+    _fork_on_request(control, lambda channel: serve_tasks(channel, registry, arena.view))
 
 
-def _fork_on_request(control: Channel, memory: MemoryCache | None, serve: Callable[[Channel], None]) -> None:
+def _fork_on_request(control: Channel, serve: Callable[[Channel], None]) -> None:
     fork_server = os.getpid()
-    reported, governed = None, 0.0
-    requests = select.poll()  # In a busy server the descriptor's number is too high for select().
-    requests.register(control.socket, select.POLLIN)
     while True:
-        if requests.poll(_GOVERN_MS):
-            _, descriptors, _, _ = socket.recv_fds(control.socket, 1, 1)
-            if not descriptors:  # The server is gone.
-                os.killpg(0, signal.SIGKILL)
-            with socket.socket(fileno=descriptors[0]) as end:
-                end.set_inheritable(False)
-                sys.stdout.flush()
-                try:
-                    if (pid := os.fork()) == 0:
-                        _become_worker(fork_server, Channel(end, blocking=True), serve)
-                except OSError as error:
-                    log.warning("Cannot start a worker: %s. Trying again.", error.strerror)
-                    time.sleep(_RETRY_SECONDS)
-                    pid = 0
-            control.send(Forked(pid))
-        if memory and time.monotonic() > governed + _GOVERN_MS / 1000:
-            governed = time.monotonic()
-            memory.govern()
-            if (use := CacheUse(memory.used, memory.limit)) != reported:
-                reported = use
-                control.send(use)
+        _, descriptors, _, _ = socket.recv_fds(control.socket, 1, 1)
+        if not descriptors:  # The server is gone.
+            os.killpg(0, signal.SIGKILL)
+        with socket.socket(fileno=descriptors[0]) as end:
+            end.set_inheritable(False)
+            sys.stdout.flush()
+            try:
+                if (pid := os.fork()) == 0:
+                    _become_worker(fork_server, Channel(end, blocking=True), serve)
+            except OSError as error:
+                log.warning("Cannot start a worker: %s. Trying again.", error.strerror)
+                time.sleep(_RETRY_SECONDS)
+                pid = 0
+        control.send(Forked(pid))
 
 
 def _become_worker(fork_server: int, channel: Channel, serve: Callable[[Channel], None]) -> NoReturn:

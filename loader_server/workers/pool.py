@@ -14,6 +14,7 @@ from typing import Any
 
 import zmq
 
+from loader_server.cache.holder import hold_memory_cache
 from loader_server.config.model import Config
 from loader_server.errors import ServerError
 from loader_server.pipeline.results import DatasetSummary
@@ -66,7 +67,7 @@ class Pool:
         self.summaries: dict[str, DatasetSummary] = {}
         self.lost: dict[str, str] = {}
         """The datasets that could not be built again, each with the reason."""
-        self.cache = CacheUse(0, 0)
+        self._holder = hold_memory_cache(config.settings.cache.memory)
         self._config = config
         self._build = Build(config, names, b"")
         self._channels: dict[Worker, Channel] = {}
@@ -81,6 +82,12 @@ class Pool:
         """Of the workers that were used last."""
         started = [worker.pid for worker in self.balancer.workers if worker.pid]
         return sorted(started[-self.balancer.size :])
+
+    @property
+    def cache(self) -> CacheUse:
+        return (
+            CacheUse(self._holder.memory.used, self._holder.memory.limit) if self._holder else CacheUse(0, 0)
+        )
 
     @property
     def busy(self) -> bool:
@@ -122,6 +129,9 @@ class Pool:
             channel.socket.close()
         for _, end in self._starting:
             end.close()
+        if self._holder:
+            self._holder.close()
+            self._holder = None
 
     def _children(self) -> list[tuple[Worker | None, Channel]]:
         """None stands for the fork server. It comes first, so that a worker is not blamed for dying with it."""
@@ -146,8 +156,6 @@ class Pool:
                     started, theirs = self._starting.popleft()
                     theirs.close()
                     started.pid, started.waited = pid, 0.0
-                case CacheUse():
-                    self.cache = message
                 case Built(summaries, record, lost):
                     self.built, self.summaries, self.lost = True, summaries, lost
                     self._build = self._build._replace(earlier=self._build.earlier or record)
@@ -167,6 +175,8 @@ class Pool:
         elapsed = min(now - self._ticked, _LONGEST_TICK)  # If this process was suspended, nobody has hung.
         self._ticked = now
         self._rebuild_delay -= elapsed
+        if self._holder:
+            self._holder.govern()
         for assignment in self.balancer.tick(elapsed):
             on_stuck, assignment.on_stuck = assignment.on_stuck, None
             assert on_stuck
@@ -186,7 +196,11 @@ class Pool:
     def _start_fork_server(self) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            passed = (theirs.fileno(), self.arena.descriptor)
+            passed = (
+                theirs.fileno(),
+                self.arena.descriptor,
+                *([self._holder.descriptor] if self._holder else []),
+            )
             arguments = map(str, (os.getpid(), *passed))
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "loader_server.workers.fork_server", *arguments],
@@ -249,7 +263,7 @@ class Pool:
         while self._starting:
             self._starting.pop()[1].close()
         status, built = process.wait(), self.built
-        self._fork_server, self.built, self.cache = None, False, CacheUse(0, 0)
+        self._fork_server, self.built = None, False
         if built:
             log.warning("The fork server ended with status %d. Building the datasets again.", status)
         elif self._rebuild_delay <= 0:  # Or else it has said why it failed.

@@ -10,6 +10,7 @@ SOCKET_DIR_VARIABLE = "LOADER_SERVER_SOCKET_DIR"
 LOCAL, ENCRYPTED, PLAIN = "ipc://", "tcp://", "tcp+plain://"
 
 _MAX_SOCKET_PATH = 103  # macOS's limit; Linux allows 107.
+_FIX = f"Set {SOCKET_DIR_VARIABLE} to a short path on a local disk, for both server and trainers."
 
 
 class AccessError(Exception):
@@ -18,21 +19,30 @@ class AccessError(Exception):
 
 def local_socket(config: Path, parent: Path | None = None) -> Path:
     """The private socket of the server for this config, in a folder that is made if need be."""
-    # Not TMPDIR: it is often too long, and differs between the steps of a cluster job.
-    parent = parent or Path(os.environ.get(SOCKET_DIR_VARIABLE) or "/tmp").expanduser().absolute()
-    folder = parent / f"loader-server-{os.getuid()}"
-    path = folder / f"{digest(str(config.resolve()))}.sock"
-    fix = f"Set {SOCKET_DIR_VARIABLE} to a short path on a local disk, for both server and trainers."
+    path = _folder(parent) / f"{digest(str(config.resolve()))}.sock"
     if len(os.fsencode(path)) > _MAX_SOCKET_PATH:
-        raise AccessError(f"The socket path {path} is longer than {_MAX_SOCKET_PATH} bytes. {fix}")
+        raise AccessError(f"The socket path {path} is longer than {_MAX_SOCKET_PATH} bytes. {_FIX}")
+    private_folder(parent)
+    return path
+
+
+def private_folder(parent: Path | None = None) -> Path:
+    """The folder that only this user can enter. It is made if need be."""
+    folder = _folder(parent)
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         found = folder.lstat()
     except OSError as error:
-        raise AccessError(f"Cannot make the socket folder {folder}: {error.strerror}. {fix}") from None
+        raise AccessError(f"Cannot make the socket folder {folder}: {error.strerror}. {_FIX}") from None
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
-        raise AccessError(f"The socket folder {folder} must be yours alone (mode 0700). Remove it. {fix}")
-    return path
+        raise AccessError(f"The socket folder {folder} must be yours alone (mode 0700). Remove it. {_FIX}")
+    return folder
+
+
+def _folder(parent: Path | None) -> Path:
+    # Not TMPDIR: it is often too long, and differs between the steps of a cluster job.
+    parent = parent or Path(os.environ.get(SOCKET_DIR_VARIABLE) or "/tmp").expanduser().absolute()
+    return parent / f"loader-server-{os.getuid()}"
 
 
 def endpoint(address: str) -> str:

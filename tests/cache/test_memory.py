@@ -1,7 +1,4 @@
-import os
-
 import numpy as np
-import psutil
 import pytest
 import torch
 from PIL import Image
@@ -10,7 +7,6 @@ from loader_client import RemoteDataset
 from loader_server.cache import entries
 from loader_server.cache.memory import MemoryCache
 from loader_server.pipeline.packing import Packer
-from loader_server.runtime import machine
 from loader_server.workers import worker
 from loader_server.workers.messages import INDEX_BITS, Task
 from tests.kit import AUGMENT, NORMALIZE, InProcess, folder_dataset, make_folder, picture, stream_digest
@@ -135,24 +131,6 @@ def test_a_new_trainer_sees_a_file_that_has_changed(serve, tmp_path):
     picture(90, 50, seed=99).save(tmp_path / "class0" / "00000.jpg")
     images, labels = zip(*InProcess(dataset).samples(), strict=True)
     assert digest() == stream_digest([(images, torch.tensor(labels))]) != before
-
-
-def test_auto_gives_memory_back_when_the_machine_runs_short_and_fills_again_later(monkeypatch):
-    free = 800 << 20
-    monkeypatch.setattr(machine, "memory", lambda: machine.MemoryInfo(1000 << 20, free))
-    memory, block = MemoryCache("auto"), bytes(1 << 20)
-    assert memory.limit == 500 << 20
-    offsets = [memory.append(block) for _ in range(40)]
-    free = 220 << 20  # 30 MiB less than is to be left.
-    memory.govern()
-    assert memory.used == memory.limit == 10 << 20
-    assert offsets[0] < memory.floor <= offsets[-1]
-    assert not memory.append(block)
-    if psutil.LINUX:
-        assert os.fstat(memory._file.descriptor).st_blocks * 512 < 11 << 20
-    free = 800 << 20
-    memory.govern()
-    assert memory.append(block) > offsets[-1]
 
 
 def test_memory_given_back_in_the_middle_of_a_chunk_spoils_no_sample(photos, monkeypatch):
