@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import sys
 import tempfile
 import uuid
@@ -17,6 +18,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # Other tests run at the same time, and torch's threads spin while they wait.
+# A shell's background job ignores Ctrl-C, and every process that a test starts would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -117,7 +117,7 @@ def test_saved_versions_are_the_same_from_a_listing_and_a_read(store, folder):
     read.read_bytes(0)
     etag = store.version(b"old 0")["ETag"]
     saved = xxhash.xxh3_64_intdigest(f"5:{digest(etag)}".encode()).to_bytes(8, sys.byteorder)
-    assert listed.file_version(0) == read.file_version(0) == saved
+    assert listed.file_version(0) == read.file_version(0) == listed.name(0).encode() + saved
 
 
 def test_a_file_that_cannot_be_looked_up_is_read_again(store, folder):
