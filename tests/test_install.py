@@ -1,10 +1,12 @@
 """The job runs outside the checkout, from what a user would install."""
 
 import os
+import re
 import subprocess
 import sys
 import sysconfig
 import venv
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -64,3 +66,15 @@ def test_it_installs_and_feeds_a_loop(origin, tmp_path):
     ]
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     assert "[(6, 3, 16, 16), (4, 3, 16, 16)]" in run(*command, cwd=tmp_path, env=environment)
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_the_readmes_line_for_another_opencv_asks_for_none(keep, tmp_path):
+    [(name, value)] = re.findall(r"^(\w+)=(\w+) pip install \.$", (ROOT / "README.md").read_text(), re.M)
+    build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path]
+    run(*build, cwd=ROOT, env={**os.environ, name: value if keep else ""})
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        [metadata] = [wheel.read(path).decode() for path in wheel.namelist() if path.endswith("METADATA")]
+    required = re.findall(r"^Requires-Dist: ([^;\n]+)$", metadata, re.M)
+    assert "numpy>=1.26" in required
+    assert any("opencv" in each for each in required) != keep
