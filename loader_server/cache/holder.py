@@ -15,7 +15,7 @@ from typing import Literal
 
 from loader_protocol.addresses import AccessError, private_folder
 from loader_protocol.hashing import digest
-from loader_server.cache.memory import FORMAT, MOST_BYTES, MemoryCache, header_size
+from loader_server.cache.memory import FORMAT, MOST_BYTES, MemoryCache, overhead
 from loader_server.cache.usage import SEATS
 from loader_server.runtime import machine, shared_memory
 from loader_server.runtime.logs import log
@@ -36,8 +36,8 @@ def hold_memory_cache(setting: int | Literal["auto"]) -> "Holder | None":
     """Join the cache of this user's servers with the same setting, or begin it. None if there is to be none."""
     most = int(_SHARE * machine.memory().total) if setting == "auto" else setting
     wanted = min(most, MOST_BYTES)
-    room = shared_memory.room_for(header_size(wanted) + wanted)
-    capacity = max(0, room - header_size(min(room, wanted)))
+    room = shared_memory.room_for(overhead(wanted) + wanted)
+    capacity = max(0, room - overhead(min(room, wanted)))
     if capacity < wanted:
         log.warning(
             "`ulimit -v`, `ulimit -f` or, on macOS, the room in TMPDIR holds the memory cache to %s bytes.",

@@ -21,9 +21,9 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from loader_server.cache.usage import SEATS, Usage
-from loader_server.runtime.shared_memory import SharedFile, sparse_file
+from loader_server.runtime.shared_memory import HUGE_PAGE, SharedFile, sparse_file
 
-FORMAT = 1
+FORMAT = 2
 """Raise it with any change to what this file, `usage` or `entries` keep in the memory."""
 ALIGNMENT = 64
 BUCKET = 8
@@ -36,15 +36,20 @@ _LEAST_EXTENTS = 16
 _MOST_DISUSE = 0.4
 """An extent with this share of its entries out of use is worth decoding the others again."""
 _BYTES_PER_BUCKET = 6144
-_LEAST_BUCKETS = 2048
+_LEAST_FOR_HUGE_PAGES = 64 * HUGE_PAGE
 _FIXED_BYTES = 1 << 20
 """Room for all of the header but the index."""
 _CAPACITY, _LIMIT = range(2)
 
 
-def header_size(capacity: int) -> int:
-    index = max(_LEAST_BUCKETS, capacity // _BYTES_PER_BUCKET) * BUCKET * 8
-    return _FIXED_BYTES + index + -index % mmap.PAGESIZE
+def _header_size(capacity: int) -> int:
+    index = capacity // _BYTES_PER_BUCKET * BUCKET * 8 + mmap.PAGESIZE
+    return math.ceil((_FIXED_BYTES + index) / HUGE_PAGE) * HUGE_PAGE
+
+
+def overhead(capacity: int) -> int:
+    """How much larger the file is than its data."""
+    return _header_size(capacity) + HUGE_PAGE
 
 
 class Place(NamedTuple):
@@ -54,9 +59,8 @@ class Place(NamedTuple):
 
 class MemoryCache:
     def __init__(self, capacity: int, name: str = "cache") -> None:
-        """An empty one. `shared_memory.room_for` must allow the capacity and the header."""
-        header = header_size(capacity)
-        descriptor = sparse_file(name, header + capacity, header)
+        """An empty one. `shared_memory.room_for` must allow the capacity and its `overhead`."""
+        descriptor = sparse_file(name, capacity + overhead(capacity), _header_size(capacity))
         os.pwrite(descriptor, np.array([capacity, capacity], np.int64).tobytes(), 0)
         self._map(descriptor)
 
@@ -69,12 +73,14 @@ class MemoryCache:
 
     def _map(self, descriptor: int) -> None:
         self.file = SharedFile(descriptor, frees_pages=True)
+        self.file.align()
         self._carved = 0
         self._state = self._carve((2,), np.int64).data
         self.capacity: int = self._state[_CAPACITY]
-        self._start = header_size(self.capacity)
+        self._start = _header_size(self.capacity)
         self.view = self.file.view[self._start :].toreadonly()
-        self.block_size = max(1, math.ceil(self.capacity / _BLOCKS / mmap.PAGESIZE)) * mmap.PAGESIZE
+        self._page = HUGE_PAGE if self.capacity >= _LEAST_FOR_HUGE_PAGES else mmap.PAGESIZE
+        self.block_size = math.ceil(self.capacity / _BLOCKS / self._page) * self._page
         blocks = math.ceil(self.capacity / self.block_size)
         self.generations = self._carve((blocks,), np.int64)
         self._spans = self._carve((blocks,), np.int64)
@@ -132,6 +138,9 @@ class MemoryCache:
     ) -> Place | None:
         """A write fills fresh pages without faulting on each and zeroing it, and fails without a signal."""
         self._latest, offset = first, first * self.block_size + int(self._fills[first])
+        if self._page == HUGE_PAGE:
+            stop = min(offset + padded, self.capacity - self.capacity % HUGE_PAGE)
+            self.file.prefer_huge_pages(self._start + offset, self._start + stop)
         if os.pwritev(self.file.descriptor, parts, self._start + offset) != size:
             return None
         self._fills[first] += padded
@@ -207,7 +216,7 @@ class MemoryCache:
             self.generations[blocks] += 1
             self.usage.forget(blocks)
             start = self._start + first * self.block_size
-            self.file.give_back(start, start + span * self.block_size)
+            self.file.give_back(start, min(start + span * self.block_size, len(self.file.view)))
             self._fills[first] = 0
             self._spans[first] = 0
             return freed

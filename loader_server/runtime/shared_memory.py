@@ -19,9 +19,13 @@ from loader_server.errors import ServerError
 from loader_server.runtime import machine
 
 # conda's Python is built against a libc that is too old to offer these, but it runs on one that does.
-_memfd_create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
+_libc = ctypes.CDLL(None, use_errno=True)
+_memfd_create = getattr(_libc, "memfd_create", None)
 _MFD_CLOEXEC = 1
-_MADV_REMOVE = 9
+_MADV_REMOVE, _MADV_COLLAPSE = 9, 25
+_MAP_FIXED = 0x10
+
+HUGE_PAGE = 2 << 20
 _PREFIX = "loader-server-"
 
 _MOST_RESERVED = 256 << 20
@@ -49,6 +53,9 @@ class SharedFile:
         self._map = mmap.mmap(descriptor, 0) if os.fstat(descriptor).st_size else None
         self._frees_pages = frees_pages
         self.view = memoryview(self._map or bytearray())
+        self._skew = 0
+        """Where in the mapping the file begins."""
+        self._wait = self._back_off = 0
 
     @classmethod
     def create(cls, name: str, size: int) -> "SharedFile":
@@ -67,7 +74,38 @@ class SharedFile:
         """Free the whole pages in a range, unless they are reserved or are a disk's, which the system reclaims."""
         start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
         if stop > start and self._map and self._frees_pages and _memfd_create:
-            self._map.madvise(_MADV_REMOVE, start, stop - start)
+            self._map.madvise(_MADV_REMOVE, self._skew + start, stop - start)
+
+    def align(self) -> None:
+        """Move `view` to where it can have huge pages. That takes the last `HUGE_PAGE` bytes off it."""
+        size = len(self.view) - HUGE_PAGE
+        if _memfd_create:
+            address = np.frombuffer(self.view, np.uint8).ctypes.data
+            self._skew = -address % HUGE_PAGE
+            place = ctypes.c_void_p(address + self._skew), ctypes.c_size_t(size)
+            access = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+            if _libc.mmap(*place, *access, self.descriptor, ctypes.c_long(0)) == -1:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self.view = self.view[self._skew : self._skew + size]
+
+    def prefer_huge_pages(self, start: int, stop: int) -> None:
+        """Ask for each huge page that begins in a range which is about to be written, and holds nothing yet.
+
+        One costs a fraction of as many small pages: to get, to map in each new worker, and to free. Linux gives
+        them from 6.1 on. A refusal can be slow, when memory is fragmented, so each one doubles a pause.
+        """
+        if not (self._map and _memfd_create):
+            return
+        for page in range(start + -start % HUGE_PAGE, stop, HUGE_PAGE):
+            if self._wait:
+                self._wait -= 1
+                continue
+            try:
+                os.pwrite(self.descriptor, b"\0", page)  # Linux makes no huge page of a hole.
+                self._map.madvise(_MADV_COLLAPSE, self._skew + page, HUGE_PAGE)
+                self._back_off //= 2
+            except OSError:
+                self._wait = self._back_off = 2 * self._back_off + 1
 
     def try_lock(self, start: int, length: int = 1, *, shared: bool = False) -> bool:
         """A record lock, which ends when its process does, or closes any descriptor of the file."""

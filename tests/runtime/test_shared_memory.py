@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from loader_server.cache.holder import hold_memory_cache
-from loader_server.cache.memory import header_size
+from loader_server.cache.memory import overhead
 from loader_server.runtime import machine, shared_memory
 from loader_server.runtime.shared_memory import SharedFile, anonymous_file
 
@@ -66,7 +66,7 @@ def test_in_a_folder_that_fills_up_every_mapped_byte_has_been_written(no_memfd, 
 def test_the_cache_takes_part_of_a_folder_and_says_so(no_memfd, monkeypatch):
     said = []
     monkeypatch.setattr("loader_server.runtime.logs.log.warning", lambda *message: said.append(message))
-    monkeypatch.setattr(os, "statvfs", lambda _: os.statvfs_result((1, 1, *[4 * (MB + header_size(MB))] * 8)))
+    monkeypatch.setattr(os, "statvfs", lambda _: os.statvfs_result((1, 1, *[4 * (MB + overhead(MB))] * 8)))
     memory = hold_memory_cache(100 * MB).memory
     assert memory.limit == MB and len(said) == 1
     assert memory.append(bytes(MB // 2)) and not memory.append(bytes(MB // 2 + 1))
