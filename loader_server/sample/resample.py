@@ -2,6 +2,7 @@
 
 The SIMD resizer is fastest down the columns of a grey image, and reads and writes Pillow's images in place. So
 arrays are shown to it as grey images with a column for each byte, and are transposed between the two passes.
+Asked for both at once, it also reads outside its buffer where bicubic weights are 0.
 """
 
 import ctypes
@@ -27,9 +28,6 @@ Filter = Literal["nearest", "nearest-exact", "bilinear", "bicubic", "box", "hamm
 REACH: dict[Filter, float] = {"bilinear": 1, "bicubic": 2, "box": 0.5, "hamming": 1, "lanczos": 3}
 """The radius of each antialiasing filter, in pixels of the coarser image."""
 
-_NUDGE = 2e-10
-"""Where a new pixel's centre falls exactly on an old one's, bicubic weights are 0, and the resizer then reads
-outside its buffer. A span leaves 1e-9 of room for this."""
 _SIMD_FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3"}
 _Memory = ctypes.c_char * (1 << 46)
 """Pillow maps only contiguous buffers, and wants the last row's whole stride, which it never reads."""
@@ -106,7 +104,7 @@ def _transpose(lines: Pixels) -> Pixels:
 def _resize_lines(lines: Pixels, axis: Axis, kind: Filter) -> Pixels:
     options, width = _options(kind), lines.shape[1]
     if axis.span:
-        options = options.copy().set_crop_box(0, axis.span[0] + _NUDGE, width, axis.span[1] - axis.span[0])
+        options = options.copy().set_crop_box(0, axis.span[0], width, axis.span[1] - axis.span[0])
     result = np.empty((axis.length, width), np.uint8)
     source, target = _GreyImage(lines, False), _GreyImage(result, axis.flipped)
     _resizer().resize_pil(PilImageWrapper(source), PilImageWrapper(target), options)
