@@ -19,7 +19,7 @@ SHARING = ("source", "decoding", "prefix", "rest", "errors", "code", "files", "l
 """Trainers share finished samples if all parts are equal."""
 CACHING = ("decoding", "prefix", "prefix inputs", "libraries")
 """With the versions of a sample's files, these decide what the pixel cache holds for it."""
-RECIPE = ("decoding", "prefix", "rest", "errors", "code")
+RECIPE = ("source options", "decoding", "prefix", "rest", "errors", "code")
 """Servers on several hosts must agree on these. Data and libraries are compared apart, to name the fault."""
 
 
@@ -37,6 +37,7 @@ class Description:
         prefix, rest = split_prefix(self.transforms)
         values = {
             "source": self.source.identity,
+            "source options": self.source.model_dump(include={"optimize", "parts"}),
             "decoding": self.options.model_dump(exclude={"source", "transforms", "on_error", "max_bad"}),
             "prefix": describe(prefix),
             "prefix inputs": (self.code, self.files) if any(each.runs_user_code for each in prefix) else None,

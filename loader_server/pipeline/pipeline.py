@@ -58,6 +58,7 @@ class Pipeline:
         self._activated = activated(self.source.optimize, cache, decoder.counts)
         self._prefix, rest = split_prefix(description.transforms)
         self._chain = Chain(rest)
+        self._split = self.source.splitter(decoder.options.max_pixels) if description.transforms else None
         self._columns = self.source.columns()
         salt = xxhash.xxh3_128_digest(f"{description.identity(CACHING)}{self.source.read_options}".encode())
         self._salt = np.frombuffer(salt, np.uint64)
@@ -134,6 +135,8 @@ class Pipeline:
 
     def _read(self, key: SampleKey) -> Sample:
         sample = self.source.read(key, self.decoder)
+        if self._split:
+            sample = self._split(sample)
         if self._prefix:
             run(self._prefix, sample, ())
             # Also with no cache, so that later transforms see the same pixels with and without.

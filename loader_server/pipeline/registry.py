@@ -153,8 +153,6 @@ class DatasetRegistry:
 
     def _build(self, name: str) -> Pipeline:
         source, description = self.source(name), self._describe(name)
-        if source.has_state and description.transforms:
-            raise ServerError("this source makes finished samples. Give its Dataset the transforms.")
         if source.optimize != "none":
             install()  # Only now, since it looks at which libraries the user's code has imported.
         if source not in self._file_versions:

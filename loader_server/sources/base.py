@@ -61,6 +61,10 @@ class Source(ABC):
     def read(self, key: SampleKey, decode: Decode) -> Sample:
         """The fields that come from files. An `OSError` is retried if it is transient."""
 
+    def splitter(self, max_pixels: int) -> Callable[[Sample], Sample]:
+        """For a dataset with transforms: makes what `read` gives into the typed fields that those act on."""
+        return lambda sample: sample
+
     def columns(self) -> dict[str, NDArray[Any]]:
         """The other fields, which the index holds. Each has a row for every sample."""
         return {} if self.labels is None else {"label": self.labels}

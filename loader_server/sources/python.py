@@ -24,6 +24,7 @@ from loader_server.sample.sample import Sample
 from loader_server.sources.base import Context, Decode, SampleKey, Source, SourceSpec
 
 _BUILD_SEED = 0
+_Part = Annotated[str, BeforeValidator(lambda key: str(key) if isinstance(key, int | float) else key)]
 
 
 def _factory_name(factory: Any) -> Any:
@@ -41,6 +42,8 @@ class PythonSpec(SourceSpec):
     """Keep the workers from epoch to epoch, with whatever the Dataset has stored in them."""
     optimize: Optimize = "auto"
     """Speed up its library calls: within 2 levels (auto), with no byte changed (exact), or not at all."""
+    parts: dict[_Part, Literal["image", "mask", "keep"]] = {}
+    """What the config's transforms take each part of a sample for, by its keys and positions, as in 1.depth."""
     classes: Literal["own"] | None = None
     """Says that its classes may be numbered unlike those of another split."""
 
@@ -57,7 +60,7 @@ class PythonSpec(SourceSpec):
             if isinstance(dataset, torch.utils.data.IterableDataset) or not _is_map_style(dataset):
                 raise ServerError(self._refusal(dataset))
             source = PythonSource(dataset)
-        source.persistent, source.optimize = self.persistent, self.optimize
+        source.persistent, source.optimize, source.parts = self.persistent, self.optimize, self.parts
         arguments, outline = _portable(self.kwargs), source.outline()
         source.fingerprint = identity(self.factory, arguments, outline)
         with contextlib.suppress(TypeError, ValueError):
@@ -79,6 +82,7 @@ class PythonSpec(SourceSpec):
 class PythonSource(Source):
     field_names = ("value",)
     has_state = True
+    parts: Mapping[str, str] = {}
 
     def __init__(self, dataset: Any) -> None:
         self.size = len(dataset)
@@ -102,6 +106,16 @@ class PythonSource(Source):
             self._generators, self._epoch = Generators(self._dataset), epoch
         self._seed(seed)
         return Sample({"value": Value(self._dataset[index])})
+
+    def splitter(self, max_pixels: int) -> Callable[[Sample], Sample]:
+        from loader_server.sources.parts import (
+            take_apart,
+        )  # It imports torch, which other sources do without.
+
+        return lambda sample: take_apart(sample.fields["value"].output(), self.parts, max_pixels)
+
+    def arrange(self, outputs: dict[str, Any]) -> object:
+        return outputs["value"] if len(outputs) == 1 else outputs["value"].filled(outputs)
 
     def lists(self) -> dict[str, Callable[[int], Any]]:
         if (targets := self._targets) is None:

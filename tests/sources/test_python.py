@@ -247,3 +247,14 @@ def test_a_factory_that_cannot_be_found(opened, files, monkeypatch, tmp_path, fa
     files("json.py")
     with pytest.raises(ServerError, match=message):
         opened(data={"type": "python", "factory": factory})
+
+
+def test_optimize_decides_sharing_and_agreement_but_not_resume(module):
+    source = module("def build(): return [1, 2]")
+    InProcess({"source": source})  # Only the first build in a process imports the module, and records it.
+    summaries = [
+        InProcess({"source": source | {"optimize": o}}).dataset.summary for o in ("auto", "exact", "none")
+    ]
+    assert len({each.identity for each in summaries}) == len({each.info.recipe for each in summaries}) == 3
+    assert len({(each.info.fingerprint, each.info.former_fingerprint) for each in summaries}) == 1
+    assert InProcess({"source": source}).dataset.summary == summaries[0]
