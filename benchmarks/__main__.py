@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks.cases import CASES, needed
+from benchmarks.cases import CASES, GROUPS, named, needed
 from benchmarks.data import COPIES, open_data
 from benchmarks.loaders import LOADERS
 from benchmarks.report import report
@@ -15,16 +15,17 @@ from benchmarks.rounds import take
 def main() -> int:
     """Returns 1 if a run failed or did not count. A missed target is a result, not a failure."""
     options = _parser().parse_args()
-    cases = list(dict.fromkeys(options.case or CASES))
+    cases = named(options.case or CASES)
     measurements = [m for m in needed(cases) if m.loader in options.only]
     data = open_data(options.photos, options.work, options.copies)
     path = options.json or data.root / "results.jsonl"
+    earlier = Results.read(path) if path.exists() else Results([])
     errors = []
-    for record in take(measurements, data, options.seconds, options.runs, options.peers_python):
+    for record in take(measurements, data, options.seconds, options.runs, options.peers_python, earlier):
         append(path, record)
         errors.append(record.get("error"))
-    if not errors:
-        raise ValueError("These cases use none of the chosen loaders that are installed.")
+    if not path.exists():
+        raise ValueError("Nothing was measured. Choose other cases or loaders.")
     print(report(Results.read(path), cases))
     print(f"\nEvery run is in {path}", file=sys.stderr)
     return int(any(errors))
@@ -40,12 +41,18 @@ def _parser() -> argparse.ArgumentParser:
         "--case",
         action="extend",
         nargs="+",
-        choices=CASES,
+        choices=[*GROUPS, *CASES],
         metavar="NAME",
-        help=f"any of {', '.join(CASES)} (default: all)",
+        help="cases, or groups of them (default: all). "
+        + " ".join(f"{g}: {', '.join(cases)}." for g, cases in GROUPS.items()),
     )
     add("--seconds", type=_positive, default=10, help="length of a run (default: %(default)s)")
-    add("--runs", type=_count, default=3, help="runs of each measurement (default: %(default)s)")
+    add(
+        "--runs",
+        type=_count,
+        default=3,
+        help="runs of each measurement, with those already in the file (default: %(default)s)",
+    )
     add("--copies", type=_count, default=COPIES, help="files to make (default: %(default)s)")
     add("--peers-python", default=sys.executable, metavar="PATH", help="the Python with the peers")
     add(

@@ -11,18 +11,21 @@ from benchmarks.loaders import LOADERS
 from benchmarks.measurement import Measurement
 from benchmarks.results import Results
 
+_SOURCE, _DROPIN, _STOCK = cases.PILLOW
+
 # Only bars in one group have done the same work.
 _GROUPS = {
-    "Decoding the JPEGs in every epoch": (
-        *cases.stock("crop"),
-        *cases.PEERS,
-        cases.UNCACHED,
-        cases.TILES,
+    "An unchanged Pillow Dataset, float32, from epoch 2": (_STOCK, _DROPIN, _SOURCE),
+    "Decoding the JPEGs in every epoch": (*cases.PEERS, cases.UNCACHED),
+    "From epoch 2, when all decoded pixels fit in memory": (cases.DECODED, cases.FFCV_RAW, cases.CACHED),
+    "First epoch from disk, page cache dropped, start-up left out": (
+        *cases.COLD_PEERS,
+        *cases.COLD_FFCV_RAW,
+        cases.COLD_DISK,
     ),
-    "From decoded pixels": (*cases.FFCV_RAW, cases.CACHED),
-    "Four trainers on one server, in total": (cases.FOUR, cases.FOUR_CACHED),
+    "Four trainers with one seed, in total": (cases.FOUR, cases.FOUR_CACHED),
 }
-_CACHES = {"none": "no cache", "tiles": "tile store", "default": "memory cache"}
+_CACHES = {"none": "no cache", "disk": "prepared disk", "default": "all in memory"}
 
 
 def draw(results: Results, path: Path) -> None:
@@ -35,31 +38,32 @@ def draw(results: Results, path: Path) -> None:
     if not groups:
         raise ValueError("These results hold nothing to draw. Run the no-cache case first.")
     heights = [len(bars) for bars in groups.values()]
-    size = (8, 0.3 * sum(heights) + 0.45 * len(groups) + 0.5)
+    size = (8, 0.3 * sum(heights) + 0.45 * len(groups) + 0.7)
     figure = Figure(figsize=size, layout="constrained")
     panels = figure.subplots(len(groups), sharex=True, squeeze=False, height_ratios=heights)
     for axes, (title, bars) in zip(panels[:, 0], groups.items(), strict=True):
         drawn = axes.barh(
             [_label(measurement) for measurement, _ in bars],
             [rate for _, rate in bars],
-            color=["#1f6feb" if m.loader == "ours" else "#afb8c1" for m, _ in bars],
+            color=["#1f6feb" if m.ours else "#afb8c1" for m, _ in bars],
         )
         axes.bar_label(drawn, fmt="{:,.0f}", padding=3)
         axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
         axes.spines[["top", "right", "bottom"]].set_visible(False)
         axes.tick_params(length=0, labelbottom=False)
         axes.margins(x=0.1)
-    machine = results.records[-1]["machine"]
-    figure.supxlabel(f"Images/s, RandomResizedCrop(224) and flip to uint8\n{machine}", fontsize=9)
+    last = results.records[-1]
+    work = "Images/s, RandomResizedCrop(224) and flip, to uint8 unless stated"
+    figure.supxlabel(f"{work}\n{last['data']}\n{last['machine']}", fontsize=9)
     with rc_context({"svg.fonttype": "none"}):
         figure.savefig(path, dpi=150)
 
 
 def _label(measurement: Measurement) -> str:
     title = LOADERS[measurement.loader].title
-    if measurement.loader == "ours":
+    if measurement.ours:
         return f"{title}, {_CACHES[measurement.cache]}"
-    return title if measurement.work.dtype == "uint8" else f"{title} (float32)"
+    return f"{title} (float32)" if measurement.workload == "crop-float" else title
 
 
 if __name__ == "__main__":

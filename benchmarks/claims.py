@@ -25,7 +25,7 @@ class Claim:
 
     def rival(self, medians: Medians) -> Measurement | None:
         """The fastest of `against` that was measured."""
-        rates = {other: rate for other in self.against if (rate := medians(other, "rate"))}
+        rates = {other: rate for other in self.against if (rate := medians(other, self.metric))}
         return max(rates, key=rates.__getitem__, default=None)
 
     def value(self, medians: Medians) -> float | None:
@@ -40,6 +40,19 @@ class Claim:
         if self.target is None:
             return None
         return value <= self.target if self.at_most else value >= self.target
+
+
+@dataclass(frozen=True)
+class DelayClaim(Claim):
+    """How much longer ours waits than the other."""
+
+    metric: str = "epoch_wait_ms"
+    at_most: bool = True
+    unit: str = " ms"
+
+    def value(self, medians: Medians) -> float | None:
+        ours, theirs = (medians(measurement, self.metric) for measurement in self.needs)
+        return None if ours is None or theirs is None else ours - theirs
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,20 @@ import csv
 import hashlib
 import io
 import itertools
+import math
+import os
 import random
 import shutil
 import tarfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image
+
+from benchmarks.workloads import COLUMNS
 
 COPIES = 5120  # a whole number of batches
 CLASSES = 10
@@ -24,6 +29,17 @@ class Data:
     photos: list[Path]
     copies: int
     root: Path
+
+    def share(self, share: float) -> int:
+        return math.ceil(share * self.copies)
+
+    def pixel_bytes(self) -> int:
+        """The size of the usual data set when decoded."""
+        sizes = []
+        for path in self.photos:
+            with Image.open(path) as image:
+                sizes.append(3 * image.width * image.height)
+        return sum(itertools.islice(itertools.cycle(sizes), self.copies))
 
     def build(self, name: str) -> Path:
         """The folder of a data set. It takes its name only when it is complete."""
@@ -47,9 +63,13 @@ def open_data(photos: Path, work: Path, copies: int = COPIES) -> Data:
     return Data(found, copies, work.resolve() / hashlib.sha256(identity.encode()).hexdigest()[:8])
 
 
-def _labelled(folder: Path) -> list[tuple[Path, int]]:
+def labelled(folder: Path) -> list[tuple[Path, int]]:
     """The JPEGs in a folder of numbered classes, with their labels."""
     return [(path, int(path.parent.name)) for path in sorted(folder.glob("*/*.jpg"))]
+
+
+def caption(path: Path) -> str:
+    return f"Photo number {path.stem}, which shows something of class {path.parent.name} in daylight."
 
 
 def files(folder: Path) -> Iterator[Path]:
@@ -62,6 +82,13 @@ def read_through(folder: Path) -> None:
         with path.open("rb", buffering=0) as file:
             while file.read(1 << 20):
                 pass
+
+
+def drop_from_page_cache(folder: Path) -> None:
+    for path in files(folder):
+        with path.open("rb", buffering=0) as file:
+            os.fdatasync(file)  # pages that wait to be written would stay
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _is_plain(path: Path) -> bool:
@@ -90,21 +117,34 @@ def _write_copies(
         (folder / f"{index:06}{suffix}").write_bytes(content + str(index).encode())
 
 
-def _folder(data: Data, out: Path) -> None:
-    _write_copies(map(Path.read_bytes, data.photos), data.copies, out, ".jpg")
+def _folder(data: Data, out: Path, share: float = 1) -> None:
+    _write_copies(map(Path.read_bytes, data.photos), data.share(share), out, ".jpg")
+
+
+def _lmdb(data: Data, out: Path) -> None:
+    import lmdb
+
+    with lmdb.open(str(out), map_size=1 << 40) as env, env.begin(write=True) as transaction:
+        for index, (path, _) in enumerate(labelled(data.build("fewer"))):
+            transaction.put(b"image-%d" % index, path.read_bytes())
+            transaction.put(b"caption-%d" % index, caption(path).encode())
+
+
+def _rows(data: Data, out: Path, share: float) -> None:
+    np.save(out / "rows.npy", np.random.default_rng(0).random((data.share(share), COLUMNS), np.float32))
 
 
 def _manifest(data: Data, out: Path) -> None:
     _folder(data, out)
     with (out / "list.csv").open("w", newline="") as file:
-        rows = [(path.relative_to(out), label) for path, label in _labelled(out)]
+        rows = [(path.relative_to(out), label) for path, label in labelled(out)]
         csv.writer(file).writerows([("path", "label"), *rows])
 
 
 def _tar(data: Data, out: Path) -> None:
     """One shard, since turboloader reads no more."""
     with tarfile.open(out / "0.tar", "w", format=tarfile.USTAR_FORMAT) as shard:
-        for path, label in _labelled(data.build("folder")):
+        for path, label in labelled(data.build("folder")):
             for suffix, content in ((".jpg", path.read_bytes()), (".cls", b"%d" % label)):
                 member = tarfile.TarInfo(path.stem + suffix)
                 member.size = len(content)
@@ -115,7 +155,7 @@ def _parquet(data: Data, out: Path) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    samples = _labelled(data.build("folder"))
+    samples = labelled(data.build("folder"))
     for start in range(0, len(samples), 1000):
         rows = [
             {"image": {"bytes": path.read_bytes(), "path": path.name}, "label": label}
@@ -125,16 +165,16 @@ def _parquet(data: Data, out: Path) -> None:
         pq.write_table(pa.Table.from_pylist(rows), out / f"{start:06}.parquet", row_group_size=100)
 
 
-def _segmentation(data: Data, out: Path) -> None:
+def _png(data: Data, out: Path) -> None:
     def mask(path: Path) -> bytes:
         """Large regions of up to 21 palette indices, like VOC's."""
         photo = Image.open(path).convert("RGB")
         regions = photo.resize((12, 12)).quantize(21)
         return _encode(regions.resize(photo.size, Image.Resampling.NEAREST), "PNG")
 
-    photos = map(Path.read_bytes, data.photos)
-    _write_copies(photos, data.copies, out / "images", ".jpg", classes=False)
-    _write_copies(map(mask, data.photos), data.copies, out / "masks", ".png", classes=False)
+    photos = (_encode(Image.open(path).convert("RGB"), "PNG") for path in data.photos)
+    _write_copies(photos, data.share(0.2), out / "images", ".png", classes=False)
+    _write_copies(map(mask, data.photos), data.share(0.2), out / "masks", ".png", classes=False)
 
 
 def _large(data: Data, out: Path) -> None:
@@ -149,24 +189,41 @@ def _large(data: Data, out: Path) -> None:
     _write_copies(map(mosaic, range(16)), max(data.copies // 20, 1), out, ".jpg")
 
 
-def _small(data: Data, out: Path) -> None:
-    """32x32 patches, as PNG files for us and as one array for the DataLoader."""
-    count = data.copies * SMALL_IMAGES // COPIES
+def _patches(data: Data, out: Path, count: int) -> list[np.ndarray]:
+    """32x32 patches, saved as one array."""
     thumbnails = [np.asarray(Image.open(p).convert("RGB").resize((96, 96))) for p in data.photos]
     corners = np.random.default_rng(0).integers(0, 64, (count, 2))
     patches = [t[y : y + 32, x : x + 32] for t, (y, x) in zip(itertools.cycle(thumbnails), corners)]
     np.save(out / "pixels.npy", np.stack(patches))
+    return patches
+
+
+def _cifar(data: Data, out: Path) -> None:
+    _patches(data, out, data.share(3))
+
+
+def _small(data: Data, out: Path) -> None:
+    """PNG files for us, and one array for the DataLoader."""
+    count = data.copies * SMALL_IMAGES // COPIES
+    patches = _patches(data, out, count)
     (out / "images").mkdir()
     pngs = (_encode(Image.fromarray(patch), "PNG") for patch in patches)
     _write_copies(pngs, count, out / "images", ".png")
 
 
+# Work that is slow, or timed only from its second epoch, gets fewer files, so that its first epoch is short.
 _BUILDERS: dict[str, Callable[[Data, Path], None]] = {
     "folder": _folder,
     "manifest": _manifest,
     "tar": _tar,
     "parquet": _parquet,
-    "segmentation": _segmentation,
+    "fewer": partial(_folder, share=0.4),
+    "few": partial(_folder, share=0.1),
+    "lmdb": _lmdb,
+    "png": _png,
+    "rows": partial(_rows, share=20),
+    "few-rows": partial(_rows, share=0.1),
+    "cifar": _cifar,
     "large": _large,
     "small": _small,
 }

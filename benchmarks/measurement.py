@@ -8,48 +8,72 @@ from typing import Literal, Self
 from benchmarks.loaders import LOADERS
 from benchmarks.workloads import WORKLOADS, Workload
 
+_CACHES = {
+    "none": "no cache",
+    "default": "default settings",
+    "disk": "prepared disk, memory: 0",
+    "quarter": "prepared disk, a quarter in memory",
+}
+_PROCESS_BYTES = 700_000_000  # what a memory limit leaves for the processes and the window
+
 
 @dataclass(frozen=True)
 class Measurement:
-    """Equal measurements are taken once a round, however many claims use them."""
+    """Equal measurements are taken once a round, however many claims use them.
+
+    Every run starts from nothing, so it gives the time of each first epoch that it completes as well as a
+    steady rate.
+    """
 
     loader: str
     workload: str
-    cache: Literal["none", "tiles", "default"] = "none"
-    source: Literal["tar", "manifest", "parquet", "python"] | None = None
+    cache: Literal["none", "default", "disk", "quarter"] = "none"
+    source: Literal["tar", "manifest", "parquet"] | None = None
     trainers: int = 1
     own_seeds: bool = False
     fifth: Literal["stopped", "slow"] | None = None  # one more trainer, left out of the total
-    epochs: int = 0  # time this many epochs from a cold start, in place of a steady stretch
+    epochs: int = 0  # complete at least this many
+    steady: bool = True  # time a steady stretch; without one, the run is just its `epochs`
     apart: float = 0  # seconds between the trainers' starts
+    cold: bool = False  # none of the data is in the page cache at the start
+    throttle: int = 0  # MB/s that may be read from the disk
+    persistent: bool = True  # a DataLoader's persistent_workers
 
     @property
     def work(self) -> Workload:
         return WORKLOADS[self.workload]
 
     @property
-    def data(self) -> str:
-        """The data set that the loader reads."""
-        if self.source in (None, "python"):
-            return LOADERS[self.loader].data or self.work.data
-        return str(self.source)
+    def ours(self) -> bool:
+        return LOADERS[self.loader].package == "loader_server"
 
     @property
-    def untimed_epochs(self) -> int:
-        """Epochs that only fill our memory cache, or map FFCV's raw file."""
-        return int((self.cache == "default" or self.loader == "ffcv-raw") and not self.epochs)
+    def on_disk(self) -> bool:
+        return self.cache in ("disk", "quarter")
+
+    @property
+    def data(self) -> str:
+        """The data set that the loader reads, or converts."""
+        return self.source or LOADERS[self.loader].data or self.work.data
+
+    @property
+    def fills(self) -> bool:
+        """Whether the first epoch fills our memory cache or maps FFCV's raw file, and so is not steady."""
+        return self.cache in ("default", "quarter") or LOADERS[self.loader].converts == "ffcv-raw"
 
     @property
     def name(self) -> str:
         """Unique, and the key of this measurement in a results file."""
-        cache = {"none": "no cache", "tiles": "tile store", "default": "default settings"}
+        epochs = f"{self.epochs} epoch{'s' * (self.epochs > 1)}"
         parts = [
             self.loader,
             self.workload,
             self.source and f"{self.source} source",
-            self.loader == "ours" and cache[self.cache],
-            self.untimed_epochs and "later epochs",
-            self.epochs and ("first epoch" if self.epochs == 1 else f"first {self.epochs} epochs"),
+            self.ours and _CACHES[self.cache],
+            self.cold and "page cache dropped",
+            self.throttle and f"disk at {self.throttle} MB/s",
+            not self.persistent and "not persistent",
+            self.epochs and (f"{epochs} or more" if self.steady else epochs),
             self.trainers > 1 and f"{self.trainers} trainers",
             self.own_seeds and "a seed each",
             self.apart and f"{self.apart:g} s apart",
@@ -66,10 +90,27 @@ class Job:
     root: Path  # holds one folder for each data set
     seconds: float
     cores: int
+    pixel_bytes: int = 0  # of the usual data set, decoded
 
     @property
     def folder(self) -> Path:
         return self.root / self.measurement.data
+
+    @property
+    def prepared(self) -> Path:
+        """Where the loader's `prepare` leaves its own form of the data."""
+        return (
+            self.root / f"{LOADERS[self.measurement.loader].converts or 'pixels'}-{self.measurement.workload}"
+        )
+
+    @property
+    def memory_tier(self) -> int:
+        return self.pixel_bytes // 4 if self.measurement.cache == "quarter" else 0
+
+    @property
+    def memory_limit(self) -> int:
+        """For all of the run's processes and the page cache that they fill, or 0."""
+        return self.memory_tier and self.memory_tier + _PROCESS_BYTES
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), default=str)

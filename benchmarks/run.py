@@ -2,22 +2,24 @@
 
 import multiprocessing
 import os
+import statistics
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from typing import Any
 
 import psutil
 
 from benchmarks import usage
-from benchmarks.data import files
+from benchmarks.data import drop_from_page_cache, read_through
 from benchmarks.loaders import LOADERS
 from benchmarks.measurement import Job, Measurement
 from benchmarks.trainer import Board, Log, train
 
 FORK = multiprocessing.get_context("fork")
 STEADY_BYTES = 20 << 20
+JOB_EPOCHS = (1, 5, 20)
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,14 @@ class _Reading:
     when: float
     cpu: float
     trainer_cpu: float
+    bytes_read: int
 
 
 def measure(job: Job) -> dict[str, Any]:
     """The figures of one run. The caller kills what is left of this process's group."""
     measurement = job.measurement
     loader = LOADERS[measurement.loader].load()
+    _set_page_cache(job)
     board = FORK.RawValue(Board)
     count = measurement.trainers + bool(measurement.fifth)
     pids, pipes = zip(*(_fork(job, number, board) for number in range(count)), strict=True)
@@ -38,49 +42,73 @@ def measure(job: Job) -> dict[str, Any]:
     roots = [os.getppid()]
 
     def read(when: float) -> _Reading:
-        lead = psutil.Process(pids[0])
-        return _Reading(when, usage.cpu_seconds(usage.family(roots)), usage.cpu_seconds([lead]))
+        family, lead = usage.family(roots), [psutil.Process(pids[0])]
+        return _Reading(when, usage.cpu_seconds(family), usage.cpu_seconds(lead), usage.bytes_read(family))
 
     with ExitStack() as stack:
+        for pipe in pipes:
+            pipe.recv()
+        start = origin = replace(read(0), when=time.monotonic())
         server = None
         if measurement.loader == "ours":
             import loader_server
 
             server = stack.enter_context(loader_server.start(loader.config(job)))
-            roots.append(server.pid)
-        for pipe in pipes:
-            pipe.recv()
-        start = read(time.monotonic())
         for pipe in pipes:
             pipe.send(server.address if server else "")
 
-        if server and not measurement.epochs:
+        if server and measurement.steady and not measurement.fills:
             _await_steady_window(server, board)
         board.warm = True
-        if not measurement.epochs:
+        if measurement.steady:
             start, end = read(pipes[0].recv()), read(pipes[0].recv())
             board.over = True
         reporting = pipes[:-1] if measurement.fifth == "stopped" else pipes
         logs: list[Log] = [pipe.recv() for pipe in reporting]
-        if measurement.epochs:
+        if not measurement.steady:
             end = read(max(log.arrivals[-1][0] for log in logs))
 
-        figures = _speed(measurement, logs, start, end)
+        figures = _speed(job, logs, start, end) | epoch_figures(logs[0], origin.when)
         figures["memory_mb"] = sum(usage.megabytes(usage.family(roots), "pss"))
+        figures["memory_limit_mb"] = job.memory_limit / 1e6 or None
         if server:
-            figures |= _server_figures(job, server, logs)
-    return {"version": loader.VERSION, **figures}
+            figures |= _server_figures(server, logs)
+    return {"version": loader.VERSION, **figures, "error": unfair(measurement, figures)}
 
 
-def unfair(measurement: Measurement, shared: int, cache: dict[str, int]) -> str | None:
-    """Why a run of ours did not do the work that its name says, if so."""
+def unfair(measurement: Measurement, figures: dict[str, Any]) -> str | None:
+    """Why a run did not do the work that its name says, if so."""
+    shared, cache = figures.get("shared"), figures.get("cache", {})
     if shared and (measurement.trainers == 1 or measurement.own_seeds):
         return f"{shared} samples were replayed from the window"
-    if measurement.cache == "none" and (cache["hits"] or cache["tile_hits"]):
+    if measurement.cache == "none" and (cache.get("hits") or cache.get("disk_hits")):
         return "a cache served samples, though all were turned off"
-    if measurement.cache == "tiles" and not cache["tile_hits"]:
-        return "the tile store served nothing"
+    if measurement.on_disk and not measurement.throttle and not cache.get("disk_hits"):
+        return "the disk tier served nothing"
+    if measurement.cold and not figures["read_kb"]:
+        return "nothing was read from a disk. Put the work folder on one"
     return None
+
+
+def epoch_figures(log: Log, origin: float) -> dict[str, float]:
+    """Images/s of whole jobs that began at `origin`, and of the second epoch, as far as they were completed."""
+    ends = [log.arrivals[count - 1][0] for count in log.epoch_ends]
+    if not ends:
+        return {}
+    images = sum(count for _, count in log.arrivals[: log.epoch_ends[0]])
+    figures = {f"job_{n}": n * images / (ends[n - 1] - origin) for n in JOB_EPOCHS if n <= len(ends)}
+    if len(ends) > 1:
+        figures["epoch_2"] = images / (ends[1] - ends[0])
+    return {"epoch_images": images, **figures}
+
+
+def _set_page_cache(job: Job) -> None:
+    """Whatever an earlier run left, the data is all in the page cache, or none of it. Our pixels never are."""
+    measurement = job.measurement
+    folder = job.prepared if LOADERS[measurement.loader].converts else job.folder
+    (drop_from_page_cache if measurement.cold else read_through)(folder)
+    if measurement.on_disk:
+        drop_from_page_cache(job.prepared)
 
 
 def _await_steady_window(server: Any, board: Board) -> None:
@@ -102,36 +130,37 @@ def _fork(job: Job, number: int, board: Board) -> tuple[int | None, Connection]:
     return process.pid, near
 
 
-def _speed(measurement: Measurement, logs: list[Log], start: _Reading, end: _Reading) -> dict[str, Any]:
-    seconds = end.when - start.when
+def _speed(job: Job, logs: list[Log], start: _Reading, end: _Reading) -> dict[str, Any]:
+    measurement = job.measurement
     counts = [log.images(start.when, end.when) for log in logs]
     images = sum(counts[: measurement.trainers])
     waits = [wait for log in logs[: measurement.trainers] for wait in log.epoch_waits]
+    # The rate leaves out every loader's start-up, up to its first burst. FFCV compiles for seconds.
+    first = logs[0].arrivals[job.cores - 1][0] if len(logs[0].arrivals) > job.cores else start.when
+    since = start.when if measurement.steady else first
+    seconds = end.when - since
+    rate = sum(log.images(since, end.when) for log in logs[: measurement.trainers]) / seconds
+    read = (end.bytes_read - start.bytes_read) / images
     return {
         "images": images,
         "timed_s": seconds,
-        "rate": images / seconds,
+        "rate": rate,
+        "read_kb": read / 1e3,
+        "read_mb_s": read * rate / 1e6,
         "fifth_rate": counts[-1] / seconds if measurement.fifth == "slow" else None,
         "cpu_us": 1e6 * (end.cpu - start.cpu) / images,
         "trainer_cpu_us": 1e6 * (end.trainer_cpu - start.trainer_cpu) / counts[0],
         "first_batch_s": logs[0].arrivals[0][0] - logs[0].asked,
-        "epoch_wait_ms": 1e3 * max(waits) if waits else None,
+        "epoch_wait_ms": 1e3 * statistics.median(waits) if waits else None,
     }
 
 
-def _server_figures(job: Job, server: Any, logs: list[Log]) -> dict[str, Any]:
+def _server_figures(server: Any, logs: list[Log]) -> dict[str, Any]:
     status = server.status()
-    shared = sum(log.shared for log in logs)
     workers = psutil.Process(server.pid).children(recursive=True)
-    figures = {
+    return {
         "worker_mb": max(usage.megabytes(workers, "uss"), default=None),
         "decode_ratio": status["made"] / sum(count for _, count in logs[0].arrivals),
-        "shared": shared,
-        "cache": status["cache"],
-        "error": unfair(job.measurement, shared, status["cache"]),
+        "shared": sum(log.stats["shared"] for log in logs),
+        "cache": {name: value for name, value in status["cache"].items() if isinstance(value, int | float)},
     }
-    if job.measurement.cache == "tiles":
-        store = LOADERS["ours"].load().store(job)
-        stored, jpegs = (sum(p.stat().st_size for p in files(f)) for f in (store, job.folder))
-        figures["store_ratio"] = stored / jpegs
-    return figures

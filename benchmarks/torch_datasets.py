@@ -1,46 +1,62 @@
 """Each workload as the map-style Dataset that a torchvision user would write."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 from torch.utils.data import Dataset
 from torchvision import transforms as v1
+from torchvision import tv_tensors
 from torchvision.datasets import ImageFolder
 from torchvision.io import ImageReadMode, decode_image
 from torchvision.transforms import v2
 
-from benchmarks.data import CLASSES
+from benchmarks import user_datasets
+from benchmarks.data import labelled
 from benchmarks.workloads import WORKLOADS, TransformConfig
 
 Transform = Callable[..., Any]
 
 
 def stock(folder: str, workload: str) -> Dataset[Any]:
-    """Pillow images through the classic transforms, which cost less a call than v2's."""
+    """A user's own, or Pillow images through the classic transforms, which cost less a call than v2's."""
     work = WORKLOADS[workload]
-    if work.data == "segmentation":
-        return _Segmentation(Path(folder), v2.Compose(_build(work.transforms, v2)))
+    if work.code:
+        return getattr(user_datasets, work.code)(Path(folder))
     transform = _from_pillow(work.transforms)
     if work.data == "small":
-        return _InMemory(Path(folder), transform)
+        return user_datasets.Cifar(Path(folder), transform)
     dataset: Dataset[Any] = ImageFolder(folder, transform)
     return dataset
 
 
 def tuned(folder: str, workload: str) -> Dataset[Any]:
     """uint8 tensors from `decode_image` through v2, as torchvision's guide to speed advises."""
+    if WORKLOADS[workload].data == "png":
+        return _Segmentation(Path(folder), _from_tensors(workload))
+    return ImageFolder(folder, _from_tensors(workload), loader=_decode)
+
+
+def decoded(folder: str, workload: str) -> Dataset[Any]:
+    """The tuned Dataset with every image decoded beforehand, in memory that forked workers share."""
+    paths = [str(path) for path, _ in labelled(Path(folder))]
+    with ThreadPoolExecutor() as pool:
+        images = dict(zip(paths, pool.map(_decode, paths), strict=True))
+    return ImageFolder(folder, _from_tensors(workload), loader=images.__getitem__)
+
+
+def _decode(path: str) -> torch.Tensor:
+    return decode_image(path, ImageReadMode.RGB)
+
+
+def _from_tensors(workload: str) -> Transform:
     transforms = _build(WORKLOADS[workload].transforms, v2)
     if isinstance(transforms[-1], v2.Normalize):
         transforms[-1].inplace = True
         transforms.insert(-1, v2.ToDtype(torch.float32, scale=True))
-    dataset: Dataset[Any] = ImageFolder(
-        folder, v2.Compose(transforms), loader=lambda path: decode_image(path, ImageReadMode.RGB)
-    )
-    return dataset
+    return v2.Compose(transforms)
 
 
 def _build(transforms: list[TransformConfig], library: Any) -> list[Any]:
@@ -67,20 +83,6 @@ def _from_pillow(transforms: list[TransformConfig]) -> Transform:
     return transform
 
 
-class _InMemory(Dataset[Any]):
-    """Works as torchvision's CIFAR10 does."""
-
-    def __init__(self, folder: Path, transform: Transform) -> None:
-        self.pixels = np.load(folder / "pixels.npy")
-        self.transform = transform
-
-    def __len__(self) -> int:
-        return len(self.pixels)
-
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        return self.transform(Image.fromarray(self.pixels[index])), index % CLASSES
-
-
 class _Segmentation(Dataset[Any]):
     def __init__(self, folder: Path, transform: Transform) -> None:
         self.images = sorted(folder.glob("images/*"))
@@ -91,8 +93,6 @@ class _Segmentation(Dataset[Any]):
         return len(self.images)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
-        # Pillow always resizes a palette image by nearest sampling.
-        image, mask = self.transform(
-            Image.open(self.images[index]).convert("RGB"), Image.open(self.masks[index])
-        )
-        return v2.functional.pil_to_tensor(image), v2.functional.pil_to_tensor(mask)[0].long()
+        mask = tv_tensors.Mask(decode_image(str(self.masks[index])))
+        image, mask = self.transform(tv_tensors.Image(_decode(str(self.images[index]))), mask)
+        return image.as_subclass(torch.Tensor), mask[0].long()

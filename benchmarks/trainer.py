@@ -34,7 +34,8 @@ class Log:
     asked: float  # all times are time.monotonic(), which processes share
     arrivals: list[tuple[float, int]] = field(default_factory=list)  # when, and how many images
     epoch_waits: list[float] = field(default_factory=list)
-    shared: int = 0
+    epoch_ends: list[int] = field(default_factory=list)  # the number of arrivals by then
+    stats: dict[str, Any] = field(default_factory=dict)  # of our loaders
 
     def images(self, start: float, end: float) -> int:
         return sum(count for when, count in self.arrivals if start < when <= end)
@@ -51,9 +52,11 @@ def train(job: Job, number: int, board: Board, pipe: Connection) -> None:
     time.sleep(number * measurement.apart)
 
     log = Log(asked=time.monotonic())
-    marks = _marks(job, log, board, pipe) if number == 0 and not measurement.epochs else iter(())
+    marks = _marks(job, log, board, pipe) if number == 0 and measurement.steady else iter(())
     for epoch, batches in enumerate(loader.epochs(job, number * measurement.own_seeds, address)):
-        counts = epoch >= measurement.untimed_epochs
+        counts = epoch > 0 or not measurement.fills
+        if epoch == 1 and measurement.fills:
+            next(marks, None)
         began = time.monotonic()
         for position, batch in enumerate(batches):
             now = time.monotonic()
@@ -72,9 +75,11 @@ def train(job: Job, number: int, board: Board, pipe: Connection) -> None:
                 time.sleep(0.02)
             if board.over:
                 break
-        if board.over or epoch + 1 == measurement.epochs:
-            if measurement.loader == "ours":
-                log.shared = batches.stats()["shared"]
+        else:
+            log.epoch_ends.append(len(log.arrivals))
+        if board.over or (epoch + 1 == measurement.epochs and not measurement.steady):
+            if measurement.ours:
+                log.stats = batches.stats()
             pipe.send(log)
             signal.pause()  # stay to be measured; the run's end kills this process
 
@@ -82,22 +87,29 @@ def train(job: Job, number: int, board: Board, pipe: Connection) -> None:
 def _marks(job: Job, log: Log, board: Board, pipe: Connection) -> Iterator[None]:
     """Advanced once a batch, it sends the times at which the warm-up and the run end.
 
-    Workers deliver in bursts of a batch each, so both stretches are whole bursts.
+    Workers deliver in bursts of a batch each, so both stretches are whole bursts. A loader that fills a
+    cache gets no warm-up beyond its first epoch: all of the second one counts.
     """
-    for seconds in (WARM_UP * job.seconds, job.seconds):
-        deadline = log.arrivals[-1][0] + seconds
-        while log.arrivals[-1][0] < deadline or not board.warm:
-            yield from [None] * job.cores
-        pipe.send(log.arrivals[-1][0])
+    measurement = job.measurement
+    deadline = log.arrivals[-1][0] + WARM_UP * job.seconds
+    while not measurement.fills and (log.arrivals[-1][0] < deadline or not board.warm):
+        yield from [None] * job.cores
+    pipe.send(log.arrivals[-1][0])
+    deadline = log.arrivals[-1][0] + job.seconds
+    while log.arrivals[-1][0] < deadline or len(log.epoch_ends) < max(
+        measurement.epochs, 2 * measurement.fills
+    ):
+        yield from [None] * job.cores
+    pipe.send(log.arrivals[-1][0])
 
 
 def _images(job: Job, batch: Any) -> torch.Tensor:
     """The batch's images (the first view, of several), which must be what was asked for."""
     while not isinstance(batch, torch.Tensor):
-        batch = batch[0]
+        batch = batch["image" if isinstance(batch, dict) else 0]
     work = job.measurement.work
     found = (tuple(batch.shape[1:]), batch.dtype)
-    wanted = ((3, work.size, work.size), getattr(torch, work.dtype))
+    wanted = (work.shape, getattr(torch, work.dtype))
     if found != wanted:
         raise ValueError(f"{job.measurement.name} gave images of {found}, not {wanted}.")
     return batch

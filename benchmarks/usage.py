@@ -1,4 +1,4 @@
-"""CPU time and memory of whole process trees."""
+"""CPU time, disk reads and memory of whole process trees."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -19,6 +19,15 @@ def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
         with suppress(psutil.NoSuchProcess):
             times = process.cpu_times()
             total += times.user + times.system + times.children_user + times.children_system
+    return total
+
+
+def bytes_read(processes: Iterable[psutil.Process]) -> int:
+    """What they have fetched from disks so far, by the kernel's count. macOS keeps none."""
+    total = 0
+    for process in processes:
+        with suppress(psutil.Error, AttributeError):
+            total += process.io_counters().read_bytes
     return total
 
 

@@ -1,6 +1,6 @@
-"""The work that is timed, written once in the config's notation for every loader to follow."""
+"""The work that is timed: transforms in the config's notation for every loader to follow, or a user's code."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 TransformConfig = dict[str, dict[str, Any]]
@@ -8,22 +8,25 @@ TransformConfig = dict[str, dict[str, Any]]
 SIZE = 224
 MEAN = [0.485, 0.456, 0.406]
 STD = [0.229, 0.224, 0.225]
+LONGER_SIDE = 256
+COLUMNS = 64
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Transforms over one of the data sets in `benchmarks.data`."""
+    """Transforms, or a Dataset in `benchmarks.user_datasets`, over one of the data sets in `benchmarks.data`."""
 
-    transforms: list[TransformConfig]
+    transforms: list[TransformConfig] = field(default_factory=list)
+    code: str = ""
     data: str = "folder"
     batch_size: int = 64
-    size: int = SIZE
+    shape: tuple[int, ...] = (3, SIZE, SIZE)
     shuffle: bool = True
     trains: bool = False  # each batch also goes through a training step of a small CNN
 
     @property
     def dtype(self) -> str:
-        return "float32" if _NORMALIZE in self.transforms else "uint8"
+        return "float32" if self.code or _NORMALIZE in self.transforms else "uint8"
 
 
 def _sometimes(p: float, entry: TransformConfig) -> TransformConfig:
@@ -51,9 +54,21 @@ WORKLOADS = {
         [{"Pad": {"padding": 4}}, {"RandomCrop": {"size": 32}}, _FLIP],
         data="small",
         batch_size=512,
-        size=32,
+        shape=(3, 32, 32),
     ),
     "simclr": Workload([{"Views": {"count": 2, "transforms": _SIMCLR_VIEW}}], batch_size=16),
     "randaugment": Workload([*_CROP, {"RandAugment": {}}, _NORMALIZE, {"RandomErasing": {"p": 0.25}}]),
-    "segmentation": Workload(_CROP, data="segmentation"),
+    "png": Workload(_CROP, data="png", batch_size=16),
+    "resized": Workload([{"Resize": {"size": LONGER_SIDE - 1, "max_size": LONGER_SIDE}}, *_CROP]),
+    "pillow-v1": Workload(code="pillow_v1"),
+    "pillow-v2": Workload(code="pillow_v2"),
+    "bytes": Workload(code="BytesInMemory", data="fewer"),
+    "lmdb": Workload(code="Lmdb", data="lmdb"),
+    "png-by-hand": Workload(code="PngAndMask", data="png", batch_size=16),
+    "albumentations": Workload(code="Albumentations", data="fewer"),
+    "deit": Workload(code="deit", data="fewer"),
+    "own-simclr": Workload(code="simclr", data="few", batch_size=16),
+    "rows": Workload(code="Rows", data="rows", batch_size=256, shape=(COLUMNS,)),
+    "few-rows": Workload(code="Rows", data="few-rows", shape=(COLUMNS,)),
+    "cifar": Workload(code="Cifar", data="cifar", batch_size=128, shape=(3, 32, 32)),
 }

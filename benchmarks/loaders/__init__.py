@@ -8,6 +8,7 @@ import importlib
 import importlib.util
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -21,6 +22,7 @@ class Loader:
     package: str  # what must be installed
     peer: bool = False  # runs in the peers' own Python
     data: str | None = None  # the data set that it needs in place of a folder
+    converts: str = ""  # the name of its own form of the data, if it reads only that
     caveat: str = ""  # where its work differs from ours
 
     def load(self) -> ModuleType:
@@ -35,11 +37,14 @@ class Loader:
 
 _VIEW = "hands out an NCHW view of NHWC pixels"
 _FFCV = f"resizes with OpenCV's area filter, its only one; {_VIEW}, in buffers that it reuses"
+_ffcv = partial(Loader, module="ffcv", package="ffcv", peer=True)
 
 LOADERS = {
     "ours": Loader("loader-server", "ours", "loader_server"),
+    "dropin": Loader("loader_server.DataLoader", "dropin", "loader_server"),
     "stock": Loader("stock DataLoader", "dataloader", "torchvision"),
     "tuned": Loader("tuned DataLoader", "dataloader", "torchvision"),
+    "decoded": Loader("DataLoader over decoded tensors", "dataloader", "torchvision"),
     "dali": Loader("DALI on the CPU", "dali", "nvidia.dali", peer=True, caveat=f"in uint8, {_VIEW}"),
     "turboloader": Loader(
         "turboloader",
@@ -51,6 +56,11 @@ LOADERS = {
         "reads a tar file, yields no labels, and reuses its buffers",
     ),
     "spdl": Loader("SPDL", "spdl", "spdl.pipeline", peer=True),
-    "ffcv-jpeg": Loader("FFCV, JPEG", "ffcv", "ffcv", peer=True, caveat=f"re-encodes at quality 90; {_FFCV}"),
-    "ffcv-raw": Loader("FFCV, raw", "ffcv", "ffcv", peer=True, caveat=f"decodes ahead of time; {_FFCV}"),
+    "ffcv-jpeg": _ffcv("FFCV, JPEG", converts="ffcv-jpeg", caveat=f"re-encodes at quality 90; {_FFCV}"),
+    "ffcv-raw": _ffcv("FFCV, raw", converts="ffcv-raw", caveat=f"decodes ahead of time; {_FFCV}"),
+    "ffcv-quasi": _ffcv(
+        "FFCV, raw, quasi-random",
+        converts="ffcv-raw",
+        caveat="its setting for data beyond memory, which shuffles only among the pages that it holds",
+    ),
 }

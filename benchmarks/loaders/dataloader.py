@@ -1,6 +1,7 @@
-"""PyTorch's DataLoader, stock and tuned: a worker a core, kept between epochs."""
+"""PyTorch's DataLoader, with a worker a core."""
 
 import itertools
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
@@ -11,17 +12,21 @@ from benchmarks.measurement import Job
 
 VERSION = str(torch.__version__)
 
+_DATASETS = {"tuned": torch_datasets.tuned, "decoded": torch_datasets.decoded}
+
+
+def arguments(job: Job, seed: int) -> dict[str, Any]:
+    measurement = job.measurement
+    build = _DATASETS.get(measurement.loader, torch_datasets.stock)
+    return {
+        "dataset": build(str(job.folder), measurement.workload),
+        "batch_size": measurement.work.batch_size,
+        "shuffle": measurement.work.shuffle,
+        "num_workers": job.cores,
+        "persistent_workers": measurement.persistent,
+        "generator": torch.Generator().manual_seed(seed),
+    }
+
 
 def epochs(job: Job, seed: int, address: str) -> Epochs:
-    measurement = job.measurement
-    build = torch_datasets.stock if measurement.loader == "stock" else torch_datasets.tuned
-    return itertools.repeat(
-        DataLoader(
-            build(str(job.folder), measurement.workload),
-            batch_size=measurement.work.batch_size,
-            shuffle=measurement.work.shuffle,
-            num_workers=job.cores,
-            persistent_workers=True,
-            generator=torch.Generator().manual_seed(seed),
-        )
-    )
+    return itertools.repeat(DataLoader(**arguments(job, seed)))

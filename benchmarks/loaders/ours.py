@@ -6,40 +6,30 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
-from benchmarks.data import read_through
 from benchmarks.measurement import Job
 from loader_client import RemoteDataset
 
 VERSION = version("loader-server")
 
 
-def store(job: Job) -> Path:
-    return job.root / "tiles"
+def cache(job: Job) -> dict[str, Any]:
+    if job.measurement.cache == "default":
+        return {}
+    return {"memory": job.memory_tier} | ({"dir": str(job.prepared)} if job.measurement.on_disk else {})
 
 
 def config(job: Job) -> dict[str, Any]:
-    measurement = job.measurement
-    caches = {
-        "none": {"memory": 0},
-        "tiles": {"memory": 0, "dir": str(store(job))},
-        "default": {},
-    }
-    dataset: dict[str, Any] = {"source": _source(job)}
-    if measurement.source != "python":
-        dataset["transforms"] = measurement.work.transforms
-    return {"workers": job.cores, "cache": caches[measurement.cache], "datasets": {"data": dataset}}
+    dataset = {"source": _source(job), "transforms": job.measurement.work.transforms}
+    return {"workers": job.cores, "cache": cache(job), "datasets": {"data": dataset}}
 
 
 def prepare(job: Job) -> None:
-    if job.measurement.cache == "tiles":
-        path = job.root / "tiles.yaml"
+    if job.measurement.on_disk:
+        path = job.prepared.with_suffix(".yaml")
         path.write_text(json.dumps(config(job)))
-        command = [sys.executable, "-m", "loader_server", "prepare", "--config", str(path)]
-        subprocess.run(command, check=True)
-        read_through(store(job))
+        subprocess.run([sys.executable, "-m", "loader_server", "prepare", "--config", str(path)], check=True)
 
 
 def epochs(job: Job, seed: int, address: str) -> Iterator[RemoteDataset]:
@@ -51,14 +41,14 @@ def epochs(job: Job, seed: int, address: str) -> Iterator[RemoteDataset]:
 
 def _source(job: Job) -> dict[str, Any]:
     folder = job.folder
-    if job.measurement.source == "python":
+    if job.measurement.work.code:
         kwargs = {"folder": str(folder), "workload": job.measurement.workload}
         return {"type": "python", "factory": "benchmarks.torch_datasets:stock", "kwargs": kwargs}
     sources = {
         "manifest": {"type": "manifest", "path": f"{folder}/list.csv"},
         "tar": {"type": "tar", "shards": f"{folder}/*.tar"},
         "parquet": {"type": "parquet", "files": f"{folder}/*.parquet"},
-        "segmentation": {
+        "png": {
             "type": "segmentation",
             "images": f"{folder}/images",
             "masks": f"{folder}/masks",
