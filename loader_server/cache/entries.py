@@ -4,13 +4,16 @@ Entries never change, so nothing here takes a lock. The index is a few hash tabl
 and used only where that one's bucket is full, so that it takes memory in step with the number of entries.
 """
 
+import math
 import struct
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from loader_server.cache.memory import ALIGNMENT, MOST_BYTES, MemoryCache
+from loader_server.sample.reader import ImageReader, Pixels, shrunk
 
 Key = tuple[int, int]
 """128 bits."""
@@ -105,21 +108,43 @@ class Entries:
         return room
 
     def put(self, key: Key, facts: Facts, data: bytes | memoryview) -> None:
+        header = _HEADER.pack(*key, *facts)
+        if not self.get(key):
+            self._add(key, len(data), lambda offset: self.memory.write_at(offset, header, data))
+
+    def put_image(self, key: Key, facts: Facts, reader: ImageReader, shrink: int) -> Pixels:
+        """Decode a whole image, and keep it if there is room. What it gives may be a view, subject to `floor`."""
+        shape = shrunk(reader.height, shrink), shrunk(reader.width, shrink), 3
+        size = math.prod(shape)
+
+        def decode_in_place(offset: int) -> bool:
+            view = self.memory.writable(offset, _HEADER.size + size)
+            _HEADER.pack_into(view, 0, *key, *facts._replace(channels=3))
+            reader.whole_into(np.ndarray(shape, np.uint8, view, _HEADER.size), shrink)
+            return True
+
+        if self.memory.has_huge_pages and reader.decodes_in_place:
+            self._add(key, size, decode_in_place)
+            if entry := self.get(key):
+                return np.ndarray(shape, np.uint8, self.memory.view, entry[1])
+        pixels = np.ascontiguousarray(reader.whole(shrink))
+        self.put(key, facts._replace(channels=pixels.shape[2]), pixels.reshape(-1).data)
+        return pixels
+
+    def _add(self, key: Key, size: int, write: Callable[[int], bool]) -> None:
         """The slot is written last, so nobody finds the entry of a writer that was killed."""
         low, high = key
-        # Servers that go through the same files in the same order all decode each, but only the first keeps it.
-        if self.get(key) or not self.admits(key, len(data)):
+        if not self.admits(key, size):
             return
-        for table in self._tables:
-            bucket = table[low % len(table)]
-            if self._vacancy(bucket) is not None:
-                if place := self.memory.append(_HEADER.pack(*key, *facts), data):
-                    generation = place.generation & _GENERATION_MASK
-                    slot = high >> _TAG_SHIFT << _TAG_SHIFT | generation << _PLACE_BITS
-                    # Another writer may have taken a slot meanwhile.
-                    bucket[self._vacancy(bucket) or 0] = slot | place.offset // ALIGNMENT + 1
-                return
-        self.memory.usage.refuse(high)
+        buckets = (table[low % len(table)] for table in self._tables)
+        if (bucket := next((each for each in buckets if self._vacancy(each) is not None), None)) is None:
+            self.memory.usage.refuse(high)
+        # Servers that read the same files in the same order fall into step. Only the first to finish keeps one.
+        elif place := self.memory.append(_HEADER.size + size, lambda at: write(at) and not self.get(key)):
+            generation = place.generation & _GENERATION_MASK
+            slot = high >> _TAG_SHIFT << _TAG_SHIFT | generation << _PLACE_BITS
+            # If others have filled the bucket meanwhile, one entry is lost.
+            bucket[self._vacancy(bucket) or 0] = slot | place.offset // ALIGNMENT + 1
 
     def _vacancy(self, bucket: NDArray[np.uint64]) -> int | None:
         return next(

@@ -63,11 +63,8 @@ class Holder:
         kind = FORMAT, auto, capacity, machine.memory_limiters(), os.environ.get(GROUP_VARIABLE, "")
         name = f"cache-{digest(repr(kind))}"
         with _registry() as links:
-            for link in links.parent.glob(f"{links.name}-*") if links else ():
-                if not os.path.exists(link):  # Its server was killed.
-                    with contextlib.suppress(OSError):
-                        link.unlink()
-                elif (found := shared_memory.reopen(link, name)) is not None:
+            for link in _living(links) if links else ():
+                if (found := shared_memory.reopen(link, name)) is not None:
                     if self._take_seat(MemoryCache.attach(found)):
                         break
                     os.close(found)
@@ -114,6 +111,16 @@ class Holder:
                 self._link.unlink()
         os.close(self.descriptor)
         del self.memory  # Its mapping has the file open too.
+
+
+def _living(links: Path) -> list[Path]:
+    """The links that lead somewhere. Those of servers that were killed are removed."""
+    found = set(links.parent.glob(f"{links.name}-*"))
+    living = set(filter(os.path.exists, found))
+    for link in found - living:
+        with contextlib.suppress(OSError):
+            link.unlink()
+    return sorted(living)
 
 
 @contextlib.contextmanager

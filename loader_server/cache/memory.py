@@ -116,36 +116,50 @@ class MemoryCache:
             return False
         return self._room(self._latest) >= size or next(self._candidates(size), None) is not None
 
-    def append(self, *parts: bytes | memoryview) -> Place | None:
-        """Store the bytes end to end, if there is room."""
-        size = sum(map(len, parts))
-        padded = size + -size % ALIGNMENT
-        if self.used + padded > self.limit or not self._writing.acquire(blocking=False):
+    def append(self, size: int, write: Callable[[int], bool]) -> Place | None:
+        """Set bytes aside if there is room, and have `write` fill them. They are kept if it returns true.
+
+        It is given their offset, and uses `write_at` or `writable`.
+        """
+        size += -size % ALIGNMENT
+        if self.used + size > self.limit or not self._writing.acquire(blocking=False):
             return None
         try:
-            for first, span in self._candidates(padded):
+            for first, span in self._candidates(size):
                 with self._locked(first, span) as held:
-                    if held and self._claim(first, span) and self._room(first) >= padded:
-                        return self._write(first, parts, size, padded)
+                    if held and self._claim(first, span) and self._room(first) >= size:
+                        return self._append_to(first, size, write)
         except OSError:  # The system has no page to give.
             pass
         finally:
             self._writing.release()
         return None
 
-    def _write(
-        self, first: int, parts: tuple[bytes | memoryview, ...], size: int, padded: int
-    ) -> Place | None:
-        """A write fills fresh pages without faulting on each and zeroing it, and fails without a signal."""
+    def _append_to(self, first: int, size: int, write: Callable[[int], bool]) -> Place | None:
         self._latest, offset = first, first * self.block_size + int(self._fills[first])
         if self._page == HUGE_PAGE:
-            stop = min(offset + padded, self.capacity - self.capacity % HUGE_PAGE)
+            stop = min(offset + size, self.capacity - self.capacity % HUGE_PAGE)
             self.file.prefer_huge_pages(self._start + offset, self._start + stop)
-        if os.pwritev(self.file.descriptor, parts, self._start + offset) != size:
+        if not write(offset):
             return None
-        self._fills[first] += padded
+        self._fills[first] += size
         self.usage.touch(offset)
         return Place(offset, int(self.generations[offset // self.block_size]))
+
+    def write_at(self, offset: int, *parts: bytes | memoryview) -> bool:
+        """A system call fills small pages without faulting on each and zeroing it."""
+        return os.pwritev(self.file.descriptor, parts, self._start + offset) == sum(map(len, parts))
+
+    @property
+    def has_huge_pages(self) -> bool:
+        """Only then is `writable` cheaper than a copy with `write_at`."""
+        return self._page == HUGE_PAGE and self.file.gets_huge_pages
+
+    def writable(self, offset: int, size: int) -> memoryview:
+        """Its pages are made first, so that a lack of memory is an `OSError` and no SIGBUS."""
+        start = self._start + offset
+        os.posix_fallocate(self.file.descriptor, start, size)
+        return self.file.view[start : start + size]
 
     def _room(self, first: int) -> int:
         size = min(int(self._spans[first]) * self.block_size, self.capacity - first * self.block_size)

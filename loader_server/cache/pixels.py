@@ -124,10 +124,7 @@ class _CachedReader(ImageReader):
             return np.ndarray((*size, entry[0].channels), np.uint8, cache.memory.view, entry[1])
         if not cache.entries.admits(_at(self._key, shrink), 3 * size[0] * size[1]):
             return None
-        pixels = np.ascontiguousarray(self._original().whole(shrink))
-        facts = self._facts._replace(channels=pixels.shape[2])
-        cache.entries.put(_at(self._key, shrink), facts, pixels.reshape(-1).data)
-        return pixels
+        return cache.entries.put_image(_at(self._key, shrink), self._facts, self._original(), shrink)
 
 
 def _part(key: Key, number: int) -> Key:

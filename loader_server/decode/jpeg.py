@@ -76,5 +76,17 @@ class Jpeg(StoredJpeg):
         pixels = libjpeg.decode(self.data, (top, first, height, end - first), shrink, channels)
         return pixels[:, left - first : left - first + width]
 
+    @property
+    def decodes_in_place(self) -> bool:
+        return self.orientation == 1 and self.header.single_scan and check_window_decoder()
+
+    def whole_into(self, out: Pixels, shrink: int) -> None:
+        if not self.decodes_in_place:
+            return super().whole_into(out, shrink)
+        _check_header(self.header.resized(self.data, 1, 1))
+        libjpeg.decode(
+            self.data, (0, 0, shrunk(self.height, shrink), shrunk(self.width, shrink)), shrink, 3, out
+        )
+
     def decode_with_pillow(self, shrink: int) -> Pixels:
         return decode_whole(self.data, shrink)

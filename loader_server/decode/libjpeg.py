@@ -97,10 +97,10 @@ def _reading(data: bytes) -> Iterator[tuple[_Codec, Any]]:
         _lib.jpeg_destroy_decompress(handle)
 
 
-def decode(data: bytes, window: Region, shrink: int, channels: int) -> Pixels:
+def decode(data: bytes, window: Region, shrink: int, channels: int, out: Pixels | None = None) -> Pixels:
     """A window of a single-scan JPEG as RGB. Rows above it are only parsed, and rows below it not read.
 
-    Chroma is smoothed as if the window's sides were the image's, so ask for a margin.
+    Chroma is smoothed as if the window's sides were the image's, so ask for a margin. `out` is for whole rows.
     """
     top, left, height, width = window
     with _reading(data) as (codec, handle):
@@ -110,7 +110,9 @@ def decode(data: bytes, window: Region, shrink: int, channels: int) -> Pixels:
         _lib.jpeg_crop_scanline(handle, byref(first), byref(columns))  # Moves `first` left to a block.
         if top:
             _lib.jpeg_skip_scanlines(handle, top)
-        pixels = np.empty((height, columns.value, channels), np.uint8)
+        shape = height, columns.value, channels
+        pixels = np.empty(shape, np.uint8) if out is None else out
+        assert pixels.shape == shape and pixels.flags.c_contiguous and pixels.flags.writeable
         np.multiply(_row_numbers[:height], channels * columns.value, out=_row_addresses[:height])
         _row_addresses[:height] += pixels.ctypes.data
         for row in range(len(_row_pointers), height):

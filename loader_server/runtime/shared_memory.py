@@ -88,6 +88,10 @@ class SharedFile:
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         self.view = self.view[self._skew : self._skew + size]
 
+    @property
+    def gets_huge_pages(self) -> bool:
+        return bool(_memfd_create and not self._back_off)
+
     def prefer_huge_pages(self, start: int, stop: int) -> None:
         """Ask for each huge page that begins in a range which is about to be written, and holds nothing yet.
 

@@ -60,6 +60,14 @@ class ImageReader(ABC):
     def whole(self, shrink: int = 1) -> Pixels:
         return self.read((0, 0, shrunk(self.height, shrink), shrunk(self.width, shrink)), shrink)
 
+    @property
+    def decodes_in_place(self) -> bool:
+        """Whether the image has three channels, and `whole_into` saves a copy."""
+        return False
+
+    def whole_into(self, out: Pixels, shrink: int) -> None:
+        out[...] = self.whole(shrink)
+
 
 class Decoded(ImageReader):
     def __init__(self, pixels: Pixels) -> None:

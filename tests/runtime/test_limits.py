@@ -33,7 +33,9 @@ def epochs(address):
         return [stream_digest(loader) for _ in range(3)]
 
 
-@pytest.mark.parametrize("limits", ["-v 12000000 -f 10000000", "-v 1000000 -d 400000 -n 64", "-f 100"])
+@pytest.mark.parametrize(
+    "limits", ["-v 12000000 -f 10000000", "-v 1000000 -d 400000 -n 64", "-f 10000", "-f 100"]
+)
 def test_the_same_samples_are_served_within_the_limits(limits, photos, tmp_path, server):
     with limited(limits, photos, tmp_path) as process:
         ready = process.stdout.readline()
@@ -41,7 +43,8 @@ def test_the_same_samples_are_served_within_the_limits(limits, photos, tmp_path,
         address = ready.split("ready at ")[1].split(": ")[0]
         assert epochs(address) == epochs(server.address)
         report = ask_report(address)
-    assert report.restarts == 0 and report.cache.hits > 0
+    assert report.restarts == 0
+    assert (report.cache.hits > 0) == (limits != "-f 100")  # That is less than the memory cache's index.
 
 
 @pytest.mark.parametrize("limit", ["-v 700000", "-d 350000", "-f 0", "-n 20"])

@@ -48,6 +48,19 @@ def test_memory_is_the_tightest_group_and_counts_file_pages_as_free(root):
     assert machine.memory(root("0::/job/step", files)) == (300 * MB, 100 * MB)
 
 
+def test_tasks_have_the_same_limiters_only_under_one_allowance(root):
+    files = {
+        "a/memory.max": 300 * MB,
+        "a/1/memory.max": "max",
+        "a/2/memory.max": "max",
+        "b/memory.max": 300 * MB,
+    }
+    one, two, other, free = (
+        machine.memory_limiters(root(f"0::/{at}", files)) for at in ("a/1", "a/2", "b", "c")
+    )
+    assert one == two != other and one and other and not free
+
+
 def test_memory_under_version_1(root):
     files = {
         "memory/memory.limit_in_bytes": 200 * MB,

@@ -69,7 +69,7 @@ def test_the_cache_takes_part_of_a_folder_and_says_so(no_memfd, monkeypatch):
     monkeypatch.setattr(os, "statvfs", lambda _: os.statvfs_result((1, 1, *[4 * (MB + overhead(MB))] * 8)))
     memory = hold_memory_cache(100 * MB).memory
     assert memory.limit == MB and len(said) == 1
-    assert memory.append(bytes(MB // 2)) and not memory.append(bytes(MB // 2 + 1))
+    assert memory.append(MB // 2, lambda at: True) and not memory.append(MB // 2 + 1, lambda at: True)
 
 
 @linux
