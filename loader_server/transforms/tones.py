@@ -6,12 +6,17 @@ from typing import Any
 import cv2
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 Array = NDArray[Any]
 """Height x width x 1 or 3 channels. In a result the axis of a lone channel may be missing."""
 
-_DOWN = -0.4999
-"""Added to a value that OpenCV will round, since Pillow rounds down."""
+_BIAS = (
+    0.0001 if Image.blend(Image.new("L", (1, 1), 0), Image.new("L", (1, 1), 1), 0.75).getbbox() else -0.4999
+)
+"""Added to a blend that OpenCV will round to even. Pillow rounds halves up, and its older releases round down."""
+_CENTRE = 256 * 512 + 256
+"""Where grey is in the table of hues."""
 _LEVELS = np.arange(256, dtype=np.uint8)
 _LUMA = np.array([[0.299, 0.587, 0.114]])
 _SMOOTH = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
@@ -26,12 +31,12 @@ def grey(pixels: Array, channels: int = 1) -> Array:
 
 
 def brightness(pixels: Array, factor: float) -> Array:
-    return cv2.addWeighted(pixels, factor, pixels, 0, _DOWN)
+    return cv2.addWeighted(pixels, factor, pixels, 0, _BIAS)
 
 
 def contrast(pixels: Array, factor: float) -> Array:
     mean = int(cv2.mean(grey(pixels))[0] + 0.5)
-    return cv2.addWeighted(pixels, factor, pixels, 0, mean * (1 - factor) + _DOWN)
+    return cv2.addWeighted(pixels, factor, pixels, 0, mean * (1 - factor) + _BIAS)
 
 
 def saturation(pixels: Array, factor: float) -> Array:
@@ -45,16 +50,17 @@ def sharpness(pixels: Array, factor: float) -> Array:
 
 
 def hue(pixels: Array, turn: float) -> Array:
-    """OpenCV's uint8 hue has other steps than Pillow's, so the way there goes through floats."""
-    height, width, channels = pixels.shape
-    if channels == 1:
+    """OpenCV's uint8 hue has other steps than Pillow's, so the way there goes through Pillow's own answers."""
+    if pixels.shape[2] == 1:
         return pixels
-    exact = cv2.cvtColor(pixels.astype(np.float32), cv2.COLOR_RGB2HSV).reshape(height, -1)
-    scales, hues = _hsv_rows(width)
-    exact *= scales
-    levels = exact.astype(np.uint8)
-    levels += hues * np.uint8(int(turn * 255) % 256)
-    return cv2.cvtColor(levels.reshape(pixels.shape), cv2.COLOR_HSV2RGB_FULL)
+    red, green, blue = cv2.split(pixels)
+    most, least = cv2.max(cv2.max(red, green), blue), cv2.min(cv2.min(red, green), blue)
+    rows = np.left_shift(most - least, 8, dtype=np.uint16)
+    # The hue follows from the two differences, and the saturation from the range and the largest channel.
+    place = (red.astype(np.int32) - green) * 512 + (blue.astype(np.int32) - green)
+    hues, saturations = _hsv_tables()
+    turned = hues.take(place + _CENTRE) + np.uint8(int(turn * 255) % 256)
+    return cv2.cvtColor(cv2.merge([turned, saturations.take(rows + most), most]), cv2.COLOR_HSV2RGB_FULL)
 
 
 def solarize(pixels: Array, threshold: float) -> Array:
@@ -83,7 +89,7 @@ def equalize(pixels: Array) -> Array:
 
 
 def _blend(pixels: Array, other: Array, factor: float) -> Array:
-    return cv2.addWeighted(pixels, factor, other, 1 - factor, _DOWN)
+    return cv2.addWeighted(pixels, factor, other, 1 - factor, _BIAS)
 
 
 def _look_up(pixels: Array, tables: Array) -> Array:
@@ -91,8 +97,13 @@ def _look_up(pixels: Array, tables: Array) -> Array:
     return cv2.LUT(pixels, tables.clip(0, 255).astype(np.uint8)[None])
 
 
-@functools.lru_cache(maxsize=16)
-def _hsv_rows(width: int) -> tuple[Array, Array]:
-    """Whole rows, since NumPy is slow to broadcast three numbers. The excess keeps whole levels whole."""
-    scales = np.array([255 / 360, 255, 1]) * (1 + 3e-7)
-    return np.tile(scales.astype(np.float32), width), np.tile(np.array([1, 0, 0], np.uint8), width)
+@functools.cache
+def _hsv_tables() -> tuple[Array, Array]:
+    def hsv(*channels: Array) -> Array:
+        return np.asarray(Image.fromarray(np.dstack(channels).astype(np.uint8)).convert("HSV"))
+
+    red, blue = np.mgrid[-256:256, -256:256]
+    green = np.maximum(0, -np.minimum(red, blue))
+    spread, most = np.mgrid[:256, :256]
+    hues = hsv(red + green, green, blue + green)[..., 0]
+    return hues.flatten(), hsv(most, most, most - spread)[..., 1].flatten()

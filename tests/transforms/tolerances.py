@@ -151,7 +151,7 @@ ROWS = {
     "ColorJitter: brightness, contrast, saturation": Row(
         jitter("brightness", "contrast", "saturation"), 4, 0.05
     ),
-    "ColorJitter: hue": Row(jitter("hue"), 7, 0.1),
+    "ColorJitter: hue": Row(jitter("hue"), 1, 0.01),
     "ColorJitter: all four": Row(jitter("brightness", "contrast", "saturation", "hue"), 7, 0.2, 0.002),
     "GaussianBlur": Row(blur, 1, 0.05),
     "RandomRotation, RandomAffine: nearest": Row(warping("nearest"), 0, 0.2, 0.01),
