@@ -12,7 +12,13 @@ from loader_server.cache.pixels import PixelCache
 
 Optimize = Literal["auto", "exact", "none"]
 
-_STAND_INS: dict[str, str] = {}
+_STAND_INS: dict[str, str] = {
+    "floats": "torch",
+    "conversions": "torchvision",
+    "pillow_kernels": "PIL.Image",
+    "torchvision_kernels": "torchvision",
+    "albumentations": "albumentations.pytorch",
+}
 """Each module of this package that has an `install()`, and the library that it needs."""
 
 

@@ -163,6 +163,15 @@ def _number(value: Any, dtype: type, arrays: list[NDArray[Any] | Planes]) -> Tre
 
 def _tensor(torch: Any, tensor: Any, arrays: list[NDArray[Any] | Planes], values: list[Plain]) -> TreeSpec:
     kind = type(tensor)
+    if kind is not torch.Tensor:
+        from loader_server.intercept.floats import for_wire  # It imports torch.
+
+        if narrow := for_wire(tensor):
+            levels, finish = narrow
+            if levels.ndim == 3:
+                return _walk(Planes(levels.transpose(1, 2, 0), finish), arrays, values)
+            return (*_array("tensor", levels, arrays), finish)
+        kind = type(tensor)
     if kind is not torch.Tensor and kind is not torch.nn.Parameter and not tensor.is_nested:
         name = kind.__name__
         with torch._C.DisableTorchFunctionSubclass():  # Or `set_return_type` would keep the class.

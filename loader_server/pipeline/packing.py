@@ -5,14 +5,12 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any, cast
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from loader_server.pipeline.flatten import Flat, Stacked, TreeSpec, packed_layout
 from loader_server.pipeline.results import Failure, PackedRun
-from loader_server.sample.field import Planes
-from loader_server.sample.reader import Pixels
+from loader_server.sample.field import Planes, split_planes
 
 Array = NDArray[Any] | Planes
 
@@ -82,7 +80,7 @@ class Packer:
             else:
                 out = np.empty(shape, source.dtype)
             if isinstance(array, Planes):
-                _split(source, out)
+                split_planes(source, out)
             else:
                 out[...] = source
             if overflow is not None:
@@ -94,16 +92,3 @@ class Packer:
             return overflow
         self.used = stop + padding
         return slice(start, stop)
-
-
-def _split(pixels: Pixels, planes: Pixels) -> None:
-    """From channels last to channels first, for one image or a stack."""
-    if pixels.shape[-1] == 1 or pixels.strides[-2] == 1 or not pixels.size:  # They are planes already.
-        planes[...] = pixels.swapaxes(-1, -2).swapaxes(-2, -3)
-    elif pixels.ndim == 3:
-        cv2.split(pixels, list(planes))
-    else:  # To OpenCV, each image is one row.
-        count, channels = planes.shape[:2]
-        cv2.split(
-            pixels.reshape(count, -1, channels), list(planes.reshape(count, channels, -1).swapaxes(0, 1))
-        )

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, Self
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -105,6 +106,19 @@ class Each:
     """A value that is batched as a list with an item for each sample, since its size varies."""
 
     value: object
+
+
+def split_planes(pixels: Pixels, planes: Pixels) -> None:
+    """From channels last to channels first, for one image or a stack."""
+    if pixels.shape[-1] == 1 or pixels.strides[-2] == 1 or not pixels.size:  # They are planes already.
+        planes[...] = pixels.swapaxes(-1, -2).swapaxes(-2, -3)
+    elif pixels.ndim == 3:
+        cv2.split(pixels, list(planes))
+    else:  # To OpenCV, each image is one row.
+        count, channels = planes.shape[:2]
+        cv2.split(
+            pixels.reshape(count, -1, channels), list(planes.reshape(count, channels, -1).swapaxes(0, 1))
+        )
 
 
 def check_same_size(image: tuple[int, int], other: tuple[int, int], described: str) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import cv2
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 Matrix = NDArray[np.float64]
@@ -56,5 +57,36 @@ def warp(
         return move(pixels, cv2.INTER_NEAREST, cv2.BORDER_CONSTANT, colour)
     moved = move(pixels, _FLAGS[kind], cv2.BORDER_REPLICATE, colour)
     outside = move(np.zeros(pixels.shape[:2], np.uint8), cv2.INTER_NEAREST, cv2.BORDER_CONSTANT, (1,))
+    return _filled(moved, outside, colour)
+
+
+def slide_rows(
+    pixels: NDArray[Any], offsets: NDArray[np.float64], kind: WarpFilter, fill: Sequence[float]
+) -> NDArray[Any]:
+    """A shear or shift, in which each row is read from its own offset to the right. `kind` is not nearest.
+
+    Unlike `warp` it has Pillow's bicubic, which is sharper than OpenCV's.
+    """
+    height, width, channels = pixels.shape
+    offsets = offsets.clip(-width - 1, width + 1)
+    whole = np.floor(offsets).astype(np.intp)
+    part = (offsets - whole).astype(np.float32)
+    rest = 1 - part
+    if kind == "bicubic":
+        taps = [-part * rest**2, rest * (1 + part * rest), part * (1 + part * rest), -rest * part**2]
+    else:
+        taps = [rest, part]
+    margin = int(abs(whole).max()) + 2
+    padded = cv2.copyMakeBorder(pixels, 0, 0, margin, margin, cv2.BORDER_REPLICATE).reshape(height, -1)
+    windows = sliding_window_view(padded, (width + len(taps) - 1) * channels, 1)
+    rows = windows[np.arange(height), (margin + whole + 1 - len(taps) // 2) * channels].astype(np.float32)
+    shifted = sliding_window_view(rows, width * channels, 1)[:, ::channels]
+    levels = np.einsum("ty,ytx->yx", taps, shifted).clip(0, 255).astype(np.uint8).reshape(pixels.shape)
+    nearest = np.arange(width, dtype=np.int32) + np.floor(offsets + 0.5).astype(np.int32)[:, None]
+    return _filled(levels, (nearest.view(np.uint32) >= width).view(np.uint8), (*fill, *fill, *fill)[:3])
+
+
+def _filled(moved: NDArray[Any], outside: NDArray[Any], colour: Sequence[float]) -> NDArray[Any]:
+    height, width = outside.shape
     backdrop = cv2.copyMakeBorder(moved[:1, :1], 0, height, 0, width, cv2.BORDER_CONSTANT, value=colour)
     return cv2.copyTo(backdrop[1:, 1:], outside, moved)

@@ -78,6 +78,9 @@ class Collator:
             values = [value for column in columns for value in column.data]
             return lambda: tuple(values) if zipped else values  # As `default_collate` leaves them.
         if layout.kind not in BRANCHES:
+            finishes = [column.layout.finish for column in columns]
+            if any(finish != layout.finish for finish in finishes):
+                return self.placement.stack_mixed([column.data for column in columns], finishes)
             dtype = layout.dtype
             if any(column.layout.dtype != dtype for column in columns):
                 dtype = np.result_type(*(column.data for column in columns)).name  # type: ignore[assignment]
@@ -171,7 +174,9 @@ def _signature(layout: Layout) -> object:
     """What samples must share to be stacked."""
     if layout.kind in BRANCHES:
         return len(layout.children), set(layout.keys)
-    return layout.kind == "value", layout.shape, layout.finish, layout.dtype == "bfloat16"
+    finish = layout.finish
+    mixes = finish and finish.dtype == "float32" and not finish.erase
+    return layout.kind == "value", layout.shape, None if mixes else finish, layout.dtype == "bfloat16"
 
 
 def _describe(layout: Layout) -> str:

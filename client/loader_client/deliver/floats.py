@@ -1,29 +1,42 @@
 """Float tensors that a worker pickled as uint8."""
 
-import functools
-from collections.abc import Mapping
+import contextlib
+import threading
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from loader_client.deliver.buffers import Buffers
-from loader_client.deliver.postprocessing import convert_on_host
+from loader_client.deliver.placement import Placement
 from loader_protocol.samples import Finish
 
-_buffers = functools.cache(Buffers)
+
+class _Placements(threading.local):
+    """A `Placement` hands out memory on one thread only."""
+
+    def __init__(self) -> None:
+        self.current = Placement(torch.device("cpu"), pin_memory=False, channels_last=False)
+        self.interleaved = Placement(torch.device("cpu"), pin_memory=False, channels_last=True)
 
 
-def rebuild_floats(
-    levels: NDArray[np.uint8], finish: Finish, touched: Mapping[int, NDArray[Any]] | None = None
-) -> torch.Tensor:
-    """An image or a batch of them. `touched` has the rows of a batch that were floats in the worker already."""
-    floats = _buffers().empty(levels.shape, finish.dtype)
-    source, out = (levels, floats) if levels.ndim == 4 else (levels[None], floats[None])
-    start = 0
-    for row, values in sorted((touched or {}).items()):
-        convert_on_host(source[start:row], out[start:row], finish)
-        out[row], start = values, row + 1
-    convert_on_host(source[start:], out[start:], finish)
-    return torch.from_numpy(floats)
+_placements = _Placements()
+
+
+@contextlib.contextmanager
+def floats_in(placement: Placement) -> Iterator[None]:
+    """Floats that this thread unpickles are made straight in pinned memory, or on its current device stream."""
+    outside, _placements.current = _placements.current, placement
+    try:
+        yield
+    finally:
+        _placements.current = outside
+
+
+def rebuild_batch(parts: list[NDArray[Any]], finishes: list[Finish | None]) -> torch.Tensor:
+    return _placements.current.stack_mixed(parts, finishes)()  # type: ignore[no-any-return]
+
+
+def rebuild_image(planes: NDArray[Any], finish: Finish, interleaved: bool) -> torch.Tensor:
+    placement = _placements.interleaved if interleaved else _placements.current
+    return placement.stack([planes[None]], "uint8", finish, None)()[0]  # type: ignore[no-any-return]

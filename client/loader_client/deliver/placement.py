@@ -78,6 +78,17 @@ class Placement:
 
         return postprocess_on_device
 
+    def stack_mixed(self, parts: list[NDArray[Any]], finishes: list[Finish | None]) -> Deferred:
+        """As `stack`, where each part has a conversion of its own, or none. The host converts them."""
+        if len(set(finishes)) == 1 and (finish := finishes[0]):
+            return self.stack(parts, "uint8", finish, None)
+        dtypes = [
+            finish.dtype if finish else part.dtype for part, finish in zip(parts, finishes, strict=True)
+        ]
+        with self._on_gpu():
+            tensor = self._fill(parts, finishes, np.result_type(*dtypes).name)  # type: ignore[arg-type]
+            return (lambda: tensor) if self._device.type == "cpu" else self._upload(tensor)
+
     def move(self, batch: Any) -> Any:
         """Place the tensors in what a `collate_fn` returned. Runs on the trainer's thread."""
         if self._channels_last:
@@ -117,17 +128,21 @@ class Placement:
         wanted = finish.dtype if finish else dtype
         # Halves are computed in float32, so that they are rounded once.
         working: Dtype = "float32" if finish and wanted in ("float16", "bfloat16") else wanted
-        tensor, out = self._empty((sum(map(len, parts)), *parts[0].shape[1:]), working)
+        tensor = self._fill(parts, [finish] * len(parts), working)
+        if working == wanted:
+            return tensor
+        return self._empty(tuple(tensor.shape), wanted)[0].copy_(tensor)
+
+    def _fill(self, parts: list[NDArray[Any]], finishes: list[Finish | None], dtype: Dtype) -> torch.Tensor:
+        tensor, out = self._empty((sum(map(len, parts)), *parts[0].shape[1:]), dtype)
         start = 0
-        for part in parts:
+        for part, finish in zip(parts, finishes, strict=True):
             if finish and finish.scale:
                 self._convert(part, out[start : start + len(part)], finish)
             else:
                 _copy(part, out[start : start + len(part)])
             start += len(part)
-        if working == wanted:
-            return tensor
-        return self._empty(tuple(tensor.shape), wanted)[0].copy_(tensor)
+        return tensor
 
     def _can_adopt(self, part: NDArray[Any], dtype: Dtype) -> bool:
         """Whether a received frame can be the tensor's memory. A small one shares its memory with others."""

@@ -16,10 +16,15 @@ def _steps(finish: Finish) -> tuple[Step, ...]:
     return finish.steps or (Step("multiply", finish.scale), Step("add", finish.shift))
 
 
+def _working(finish: Finish) -> type:
+    """Halves are computed in float32, so that they are rounded once."""
+    return np.float64 if finish.dtype == "float64" else np.float32
+
+
 def convert_on_host(source: NDArray[Any], out: NDArray[Any], finish: Finish) -> None:
     """NumPy does this, because torch would take every core from the trainer."""
-    steps = [
-        (getattr(np, step.operation), np.array(step.values, out.dtype).reshape(-1, 1, 1))
+    steps: list[tuple[np.ufunc, NDArray[Any]]] = [
+        (getattr(np, step.operation), np.array(step.values, _working(finish)).reshape(-1, 1, 1))
         for step in _steps(finish)
     ]
     rows = max(1, _BLOCK_BYTES * len(out) // max(1, out.nbytes))
@@ -27,13 +32,13 @@ def convert_on_host(source: NDArray[Any], out: NDArray[Any], finish: Finish) -> 
         block = out[start : start + rows]
         block[...] = source[start : start + rows]
         for operation, values in steps:
-            operation(block, values, out=block)
+            operation(block, values, out=block, dtype=values.dtype)
 
 
 def factors(finish: Finish) -> NDArray[Any]:
-    """Each step's values for `convert_on_device`. Halves are computed in float32, so that they are rounded once."""
-    dtype = np.float64 if finish.dtype == "float64" else np.float32
-    return np.array(np.broadcast_arrays(*(step.values for step in _steps(finish))), dtype)[..., None, None]
+    """Each step's values for `convert_on_device`."""
+    values = np.broadcast_arrays(*(step.values for step in _steps(finish)))
+    return np.array(values, _working(finish))[..., None, None]
 
 
 def convert_on_device(tensor: torch.Tensor, finish: Finish, factors: torch.Tensor | None) -> torch.Tensor:
