@@ -22,7 +22,14 @@ from loader_server.errors import ServerError
 from loader_server.sample.field import AsTensor, Each, Planes
 
 _DTYPES: dict[np.dtype[Any], Dtype] = {np.dtype(n): n for n in typing.get_args(Dtype) if n != "bfloat16"}
-_NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
+_NUMBERS: dict[type, tuple[type, tuple[Any, ...]]] = {
+    kind: (np.dtype(dtype).type, ("number", (), (), "", dtype, ()))
+    for kind, dtype in (
+        (bool, "bool"), (int, "int64"), (float, "float64"), (complex, "complex128"),
+        (np.int64, "int64"), (np.float32, "float32"),
+    )
+}  # fmt: skip
+"""For each common type of number, its NumPy scalar and its tree spec."""
 _PATHS = {PosixPath: "Path", PurePosixPath: "PurePosixPath", PureWindowsPath: "PureWindowsPath"}
 _LEAVES = (np.generic, np.ndarray, str, AsTensor)
 _MAX_DEPTH = 64
@@ -62,15 +69,25 @@ def _layout(tree_spec: TreeSpec) -> Layout:
 
 
 def _walk(value: Any, arrays: list[NDArray[Any] | Planes], values: list[Plain], depth: int = 0) -> TreeSpec:
-    if type(value) is Planes:
+    # The commonest types first, and by identity: with small samples, this walk is most of the work.
+    exact = type(value)
+    if number := _NUMBERS.get(exact):
+        return _number(value, *number, arrays)
+    if exact is tuple and depth < _MAX_DEPTH:
+        return ("tuple", tuple([_walk(item, arrays, values, depth + 1) for item in value]), (), "")
+    if exact is np.ndarray:
+        return _array("ndarray", value, arrays)
+    if (torch := sys.modules.get("torch")) and exact is torch.Tensor:
+        try:
+            array = value.numpy()
+        except (TypeError, RuntimeError):
+            return _tensor(torch, value, arrays, values)
+        return _array("tensor", array, arrays)
+    if exact is Planes:
         arrays.append(value)
         height, width, channels = value.pixels.shape
         erased = () if value.erased is None else (_walk(value.erased, arrays, values),)
         return ("tensor", erased, (), "", "uint8", (channels, height, width), value.finish)
-    if type(value) is np.int64:  # A label, which would otherwise wait for every check below.
-        return _array("number", np.asarray(value), arrays)
-    if type(value) in _NUMBERS:
-        return _number(value, _NUMBERS[type(value)], arrays)
     if branch := _branch(value):
         if depth == _MAX_DEPTH:
             raise ServerError(
@@ -93,11 +110,11 @@ def _walk(value: Any, arrays: list[NDArray[Any] | Planes], values: list[Plain], 
         return (*_array("tensor", value.array, arrays), Finish(value.dtype) if value.dtype else None)
     if isinstance(value, Image.Image):
         return _pillow(value, arrays, values)
-    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+    if torch and isinstance(value, torch.Tensor):
         return _tensor(torch, value, arrays, values)
-    for number, dtype in _NUMBERS.items():
-        if isinstance(value, number):
-            return _number(value, dtype, arrays)
+    for base, number in _NUMBERS.items():
+        if isinstance(value, base):
+            return _number(value, *number, arrays)
     raise ServerError(
         f"holds a {type(value).__name__}, which cannot be sent. Return tensors, arrays, numbers, strings, paths, "
         "None and Pillow images, in tuples, lists, dicts and dataclasses."
@@ -107,8 +124,8 @@ def _walk(value: Any, arrays: list[NDArray[Any] | Planes], values: list[Plain], 
 def _branch(value: Any) -> tuple[str, Iterable[Any], tuple[Plain, ...], str] | None:
     """The kind, the items, the keys and the name of a value that has parts."""
     kind = type(value)
-    if kind is tuple:
-        return ("tuple", value, (), "")
+    if kind is dict:
+        return ("dict", value.values(), _keys(value), "")
     if isinstance(value, enum.Enum):
         return ("enum", (_enum_value(value), value.name or str(value.value)), (), kind.__name__)
     if isinstance(value, (tuple, list)):
@@ -151,9 +168,10 @@ def _enum_value(member: enum.Enum) -> object:
     return member.value
 
 
-def _number(value: Any, dtype: type, arrays: list[NDArray[Any] | Planes]) -> TreeSpec:
+def _number(value: Any, scalar: type, tree_spec: TreeSpec, arrays: list[NDArray[Any] | Planes]) -> TreeSpec:
     try:
-        return _array("number", np.array(value, dtype), arrays)
+        arrays.append(scalar(value))  # It serves as an array with no axis, and is quicker to make and to stack.
+        return tree_spec
     except OverflowError:
         raise ServerError(
             f"holds an integer of {value.bit_length()} bits and a sign, which int64 cannot hold. "
@@ -209,6 +227,8 @@ def _text(value: str) -> str:
 
 
 def _keys(mapping: Mapping[Any, Any]) -> tuple[Plain, ...]:
+    if set(map(type, mapping)) == {str}:
+        return tuple(mapping)
     keys = tuple(key.item() if isinstance(key, np.generic) else key for key in mapping)
     if not all(-(2**63) <= key < 2**64 if isinstance(key, int) else isinstance(key, Plain) for key in keys):
         raise ServerError(
@@ -218,10 +238,11 @@ def _keys(mapping: Mapping[Any, Any]) -> tuple[Plain, ...]:
 
 
 def _array(kind: str, array: NDArray[Any], arrays: list[NDArray[Any] | Planes]) -> TreeSpec:
-    dtype = _DTYPES.get(array.dtype) or _DTYPES.get(array.dtype.newbyteorder("="))
-    if dtype is None:
-        raise ServerError(f"holds an array of {array.dtype}, which has no tensor type. Make it a list.")
-    arrays.append(array if array.dtype.isnative else array.astype(dtype))
+    if (dtype := _DTYPES.get(array.dtype)) is None:
+        if (dtype := _DTYPES.get(array.dtype.newbyteorder("="))) is None:
+            raise ServerError(f"holds an array of {array.dtype}, which has no tensor type. Make it a list.")
+        array = array.astype(dtype)
+    arrays.append(array)
     return (kind, (), (), "", dtype, array.shape)
 
 

@@ -16,6 +16,8 @@ Array = NDArray[Any] | Planes
 
 _ALIGNMENT = 64
 """A slab is a whole number of these."""
+_SMALL = 2048
+"""Up to these bytes, another copy costs less than a view of the slab for each array."""
 
 
 class Packer:
@@ -56,7 +58,7 @@ class Packer:
 
         arrays = [self._write_column(first_column())]
         for column in zip(*others, strict=True):
-            if isinstance(column[0], np.ndarray) and not column[0].ndim:  # Numbers are quicker all at once.
+            if Planes not in map(type, column) and column[0].nbytes <= _SMALL:
                 column = (np.array(column),)
             arrays.append(self._write_column(column))
         columns = [list(column) for column in zip(*values, strict=True)]
@@ -70,10 +72,15 @@ class Packer:
         overflow = None
         for array in arrays:
             source = array.pixels if isinstance(array, Planes) else array
+            size = source.nbytes
+            if size <= _SMALL and source is array and overflow is None and stop + size <= len(self._slab):
+                self._slab[stop : stop + size] = source.tobytes()
+                stop += size
+                continue
             shape = source.shape
             if isinstance(array, Planes):
                 shape = (*shape[:-3], shape[-1], *shape[-3:-1])
-            if overflow is None and stop + source.nbytes > len(self._slab):
+            if overflow is None and stop + size > len(self._slab):
                 overflow = bytearray(self._slab[start:stop])
             if overflow is None:
                 out = np.ndarray(shape, source.dtype, self._slab, stop)
@@ -85,7 +92,7 @@ class Packer:
                 out[...] = source
             if overflow is not None:
                 overflow += out.tobytes()
-            stop += source.nbytes
+            stop += size
         padding = -stop % _ALIGNMENT
         self.size += stop + padding - start
         if overflow is not None:

@@ -1,6 +1,6 @@
 """Keys in, samples out: the source, the deterministic prefix, the pixel cache, and the random transforms."""
 
-import contextlib
+import itertools
 import pickle
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -66,6 +66,9 @@ class Pipeline:
 
     def compute(self, keys: Keys, cached: bool = True) -> Computation:
         """The samples may be views of the pixel cache, unless `cached` is false."""
+        if self.source.has_state:
+            reads = Reads()
+            return Computation(self._each_of_user(keys, reads), np.zeros(0, np.uint64), reads)
         cache, indices = self._cache if cached else None, keys.indices
         # Only the files of which something is kept are looked up ahead, since that may cost a request each.
         kept = np.zeros(len(indices), bool)
@@ -76,8 +79,7 @@ class Pipeline:
         if cache and kept.all() and (stacked := self._stacked(keys, versions ^ self._salt, cache)):
             return Computation(stacked, versions)
         self.source.read_ahead(indices[~kept].tolist())
-        reads = Reads() if self.source.has_state else None
-        return Computation(self._each(keys, versions, cache, reads), versions, reads)
+        return Computation(self._each(keys, versions, cache), versions)
 
     def listed(self, name: str, keys: Keys) -> Computation:
         """Labels, paths and the like travel as samples do."""
@@ -94,23 +96,43 @@ class Pipeline:
             return bool(basis and pickle.loads(basis).are_current())  # From a worker of this server.
         return Computation((), self._versions.current(indices, pass_count)).basis() == basis
 
+    def _each_of_user(self, keys: Keys, reads: Reads) -> Iterator[Flat | Failure]:
+        """The user's Dataset may give mere rows of numbers, so each microsecond counts."""
+        source, epoch, seeds = self.source, keys.epoch, keys.seeds().tolist()
+        draws = keys.draws(self._chain.draws).tolist() if self._split else None
+
+        def one(index: int, row: int) -> Flat:
+            if draws is None:
+                flat = flatten(source.finished(index, seeds[row], epoch))
+            else:
+                sample = self._read(SampleKey(index, seeds[row], epoch))
+                flat = flatten(source.arrange(self._chain(sample, draws[row])))
+            arrays = flat.arrays
+            # It may reuse a buffer, and only the first array is packed before the next read.
+            for number in range(1, len(arrays)):
+                if isinstance(array := arrays[number], np.ndarray):
+                    arrays[number] = array.copy()
+            return flat
+
+        retries = self.retries.knowing(keys.known_bad, lambda index: is_being_written(reads.latest))
+        with reads.tracking(), self._activated:
+            yield from map(retries, itertools.repeat(one), keys.indices.tolist(), itertools.count())
+
     def _each(
-        self, keys: Keys, versions: NDArray[np.uint64], cache: PixelCache | None, reads: Reads | None
+        self, keys: Keys, versions: NDArray[np.uint64], cache: PixelCache | None
     ) -> Iterator[Flat | Failure]:
         known, (low, high) = versions.tolist(), self._salt.tolist()
         seeds, draws = keys.seeds().tolist(), keys.draws(self._chain.draws).tolist()
 
         def one(index: int, row: int) -> Flat:
-            if not reads and not any(known[row]):
+            if not any(known[row]):
                 known[row] = versions[row] = self._versions.before_read(index)
             cache_key = (known[row][0] ^ low, known[row][1] ^ high) if any(known[row]) else None
             return self._one(SampleKey(index, seeds[row], keys.epoch), draws[row], cache, cache_key)
 
-        unsettled = (lambda index: is_being_written(reads.latest)) if reads else self.source.is_being_written
-        retries = self.retries.knowing(keys.known_bad, unsettled)
-        with reads.tracking() if reads else contextlib.nullcontext(), self._activated:
-            for row, index in enumerate(keys.indices.tolist()):
-                yield retries(one, index, row)
+        retries = self.retries.knowing(keys.known_bad, self.source.is_being_written)
+        for row, index in enumerate(keys.indices.tolist()):
+            yield retries(one, index, row)
 
     def _one(self, key: SampleKey, draws: Draws, cache: PixelCache | None, cache_key: Key | None) -> Flat:
         source, counts = self.source, self.decoder.counts
@@ -127,10 +149,6 @@ class Pipeline:
         flat = flatten(source.arrange(self._chain(sample, draws)))
         if hit and counts.misses == misses:
             counts.hits += 1
-        if (
-            source.has_state
-        ):  # It may reuse a buffer, and only the first array is packed before the next read.
-            flat.arrays[1:] = [a.copy() if isinstance(a, np.ndarray) else a for a in flat.arrays[1:]]
         return flat
 
     def _read(self, key: SampleKey) -> Sample:

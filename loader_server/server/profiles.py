@@ -6,8 +6,8 @@ from loader_protocol.report import Profile, describe_profile
 from loader_server.runtime.logs import log
 from loader_server.workers.messages import MAX_NAMES
 
-_TRACE_EVERY = 127
-"""Chunks. A traced one takes up to twice as long. A prime, so that it does not keep step with the epochs."""
+_TRACE_EVERY = 251
+"""Chunks. A traced one takes up to three times as long. A prime, so that it does not keep step with the epochs."""
 _ANNOUNCE_AFTER = 256
 """Samples. The very first pay for imports and page faults."""
 _OTHER = "(other)"

@@ -61,6 +61,10 @@ class Source(ABC):
     def read(self, key: SampleKey, decode: Decode) -> Sample:
         """The fields that come from files. An `OSError` is retried if it is transient."""
 
+    def finished(self, index: int, seed: int, epoch: int) -> object:
+        """For a source that `has_state`: what the trainer gets if there are no transforms."""
+        raise NotImplementedError
+
     def splitter(self, max_pixels: int) -> Callable[[Sample], Sample]:
         """For a dataset with transforms: makes what `read` gives into the typed fields that those act on."""
         return lambda sample: sample

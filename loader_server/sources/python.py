@@ -97,15 +97,18 @@ class PythonSource(Source):
         return f"sample {index}"
 
     def read(self, key: SampleKey, decode: Decode) -> Sample:
-        index, seed, epoch = key
-        if epoch != self._epoch and self._set_epochs:
+        return Sample({"value": Value(self.finished(*key))})
+
+    def finished(self, index: int, seed: int, epoch: int) -> object:
+        """`__getitems__` is never used: a sample's draws would depend on its neighbours in the chunk."""
+        if self._set_epochs and epoch != self._epoch:
             self._epoch = None
             self._seed(int(word("set_epoch", epoch)))  # What it draws must be the same in every worker.
             for set_epoch in self._set_epochs:
                 set_epoch(epoch)
             self._generators, self._epoch = Generators(self._dataset), epoch
         self._seed(seed)
-        return Sample({"value": Value(self._dataset[index])})
+        return self._dataset[index]
 
     def splitter(self, max_pixels: int) -> Callable[[Sample], Sample]:
         from loader_server.sources.parts import (
@@ -115,7 +118,7 @@ class PythonSource(Source):
         return lambda sample: take_apart(sample.fields["value"].output(), self.parts, max_pixels)
 
     def arrange(self, outputs: dict[str, Any]) -> object:
-        return outputs["value"] if len(outputs) == 1 else outputs["value"].filled(outputs)
+        return outputs["value"].filled(outputs)
 
     def lists(self) -> dict[str, Callable[[int], Any]]:
         if (targets := self._targets) is None:
@@ -129,7 +132,8 @@ class PythonSource(Source):
 
     def _seed(self, seed: int) -> None:
         seed_globals(seed)
-        self._generators.seed(seed)
+        if self._generators.found:
+            self._generators.seed(seed)
         for reseed in self._reseeds:
             reseed(seed >> 32)
 

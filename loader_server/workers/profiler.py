@@ -6,6 +6,7 @@ release the GIL. Tracing slows the chunk down, so the server asks for it rarely.
 
 import contextlib
 import functools
+import resource
 import sys
 import time
 from collections import defaultdict
@@ -19,6 +20,7 @@ from loader_server.intercept.session import sped_up
 from loader_server.workers.messages import MAX_NAMES
 
 _NAME_LENGTH = 80
+_PAUSE_SECONDS = 1e-4
 _CALLS = ("__call__", "forward")
 _METHODS = (*_CALLS, "__getitem__", "__getitems__", "__iter__")
 _OURS = ("loader_server.", "loader_protocol.", "loader_client.")
@@ -57,7 +59,7 @@ class _Tracer:
     def __init__(self) -> None:
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self._stack = [LOADER]
-        self._since = time.perf_counter()
+        self._since, self._cpu, self._waits = time.perf_counter(), time.process_time(), _count_waits()
 
     def on_call(self, frame: FrameType, event: str, argument: object) -> Any:
         code = frame.f_code
@@ -76,15 +78,25 @@ class _Tracer:
         return self._in_frame
 
     def charge(self) -> None:
-        now = time.perf_counter()
-        self.seconds[self._stack[-1]] += now - self._since
-        self._since = now
+        """A wait for storage is the function's time. A wait for a core, which may strike anywhere, is not."""
+        now, cpu = time.perf_counter(), time.process_time()
+        spent = now - self._since
+        if spent > cpu - self._cpu + _PAUSE_SECONDS:
+            before, self._waits = self._waits, _count_waits()
+            if self._waits == before:
+                spent = cpu - self._cpu
+        self.seconds[self._stack[-1]] += spent
+        self._since, self._cpu = now, cpu
 
     def _in_frame(self, frame: FrameType, event: str, argument: object) -> Any:
         if event == "return" and len(self._stack) > 1:
             self.charge()
             self._stack.pop()
         return self._in_frame
+
+
+def _count_waits() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
 
 
 _names: dict[int, tuple[str, CodeType]] = {}

@@ -21,6 +21,9 @@ _PROBED = 256
 """A longer list or dict is taken for data, and left, if this many of its items hold no generator."""
 _DATA = (str, bytes, int, float, np.ndarray, np.generic, set, frozenset, type(None))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_RANDOM: Any = random.random.__self__  # type: ignore[attr-defined]
+_seed_twister = super(random.Random, _RANDOM).seed
+"""What `random.seed` comes to for an int, after checks that would be paid for each sample."""
 
 
 def scramble(seed: int) -> int:
@@ -38,7 +41,8 @@ def is_installed(path: str) -> bool:
 
 def set_global_seeds(for_random: int, for_numpy: int, for_torch: int) -> None:
     """Seed `random`, NumPy (from 32 bits) and, if it is imported, torch on the CPU."""
-    random.seed(for_random)
+    _seed_twister(for_random)
+    _RANDOM.gauss_next = None
     np.random.seed(for_numpy)
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(for_torch)  # `torch.manual_seed` takes 100 times as long.

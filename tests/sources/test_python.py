@@ -1,13 +1,16 @@
 import importlib.util
+import random
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import default_collate
 
 import loader_server
 from loader_client import LoaderError, RemoteDataset
+from loader_protocol.generators import set_global_seeds
 from loader_server.errors import ServerError
 from tests.kit import InProcess
 from tests.sources import datasets_for_tests as datasets
@@ -258,3 +261,11 @@ def test_optimize_decides_sharing_and_agreement_but_not_resume(module):
     assert len({each.identity for each in summaries}) == len({each.info.recipe for each in summaries}) == 3
     assert len({(each.info.fingerprint, each.info.former_fingerprint) for each in summaries}) == 1
     assert InProcess({"source": source}).dataset.summary == summaries[0]
+
+
+def test_the_quick_seeding_is_that_of_the_libraries():
+    random.gauss(0, 1), np.random.randn()  # Each keeps a second number back.
+    set_global_seeds(2**63 + 5, 6, 7)
+    ours = random.gauss(0, 1), np.random.randn(), torch.randn(1).item()
+    random.seed(2**63 + 5), np.random.seed(6), torch.manual_seed(7)
+    assert ours == (random.gauss(0, 1), np.random.randn(), torch.randn(1).item())

@@ -28,7 +28,9 @@ clock = [0.0]
 
 @pytest.fixture
 def fake_clock(monkeypatch):
-    monkeypatch.setattr(profiler, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
+    clocks = types.SimpleNamespace(perf_counter=lambda: clock[0], process_time=lambda: clock[0])
+    monkeypatch.setattr(profiler, "time", clocks)
+    return clocks
 
 
 def my_augment(image):
@@ -66,6 +68,15 @@ def test_time_goes_to_the_innermost_function_or_transform(fake_clock):
     assert spent == {"failing": 16, LOADER: 8, "my_augment": 4, "Noise": 2, "MyDataset.__getitem__": 1}
     assert {"ColorJitter", "ToTensor", "Compose", "Subset.__getitem__"} < profile.seconds.keys()
     assert not any(name.startswith(("_", "<", "Image")) for name in profile.seconds)
+
+
+@pytest.mark.parametrize(("waits", "seconds"), [(itertools.count(), 4), (itertools.repeat(0), 0)])
+def test_a_pause_counts_only_if_the_function_chose_to_wait(fake_clock, monkeypatch, waits, seconds):
+    fake_clock.process_time = lambda: 0.0
+    monkeypatch.setattr(profiler, "_count_waits", waits.__next__)
+    with profiling(True) as profile:
+        my_augment(None)
+    assert profile.seconds["my_augment"] == seconds
 
 
 def test_tracing_changes_no_draw_and_leaves_nothing_behind():

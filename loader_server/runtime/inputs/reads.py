@@ -1,9 +1,8 @@
 """Which files the user's code read to make some samples, and so whether those samples are still current."""
 
 import contextlib
+import os
 from collections.abc import Iterator
-
-import psutil
 
 from loader_server.runtime.inputs import opens
 from loader_server.runtime.inputs.recorder import is_data
@@ -43,6 +42,12 @@ class Reads:
 
 
 def _bytes_read() -> int | None:
-    with contextlib.suppress(AttributeError, psutil.Error):  # macOS does not count them.
-        return int(psutil.Process().io_counters().read_chars)
-    return None
+    """psutil would take ten times as long, twice for each chunk."""
+    try:
+        descriptor = os.open("/proc/self/io", os.O_RDONLY)
+    except OSError:  # macOS does not count them.
+        return None
+    try:
+        return int(os.read(descriptor, 256).split()[1])
+    finally:
+        os.close(descriptor)
