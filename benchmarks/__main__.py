@@ -24,6 +24,8 @@ def main() -> int:
     for record in take(measurements, data, options.seconds, options.runs, options.peers_python, earlier):
         append(path, record)
         errors.append(record.get("error"))
+    if not options.runs:
+        return int(any(errors))
     if not path.exists():
         raise ValueError("Nothing was measured. Choose other cases or loaders.")
     print(report(Results.read(path), cases))
@@ -49,9 +51,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--seconds", type=_positive, default=10, help="length of a run (default: %(default)s)")
     add(
         "--runs",
-        type=_count,
+        type=int,
         default=3,
-        help="runs of each measurement, with those already in the file (default: %(default)s)",
+        help="runs of each measurement, with those already in the file; 0 only makes the data (default: %(default)s)",
     )
     add("--copies", type=_count, default=COPIES, help="files to make (default: %(default)s)")
     add("--peers-python", default=sys.executable, metavar="PATH", help="the Python with the peers")

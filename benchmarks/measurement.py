@@ -37,7 +37,7 @@ class Measurement:
     apart: float = 0  # seconds between the trainers' starts
     cold: bool = False  # none of the data is in the page cache at the start
     throttle: int = 0  # MB/s that may be read from the disk
-    persistent: bool = True  # a DataLoader's persistent_workers
+    persistent: bool = True  # the workers that run a Dataset are kept between epochs
 
     @property
     def work(self) -> Workload:

@@ -29,7 +29,10 @@ def take(
     peers_python: str,
     earlier: Results,
 ) -> Iterator[dict[str, Any]]:
-    """Yields a record for each run as it ends, until each measurement has `runs` with the `earlier` ones."""
+    """Yields a record for each run as it ends, until each measurement has `runs` with the `earlier` ones.
+
+    With no `runs` it only makes the data.
+    """
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     pixel_bytes, code = data.pixel_bytes(), _source_digest()
     common = {
@@ -47,7 +50,7 @@ def take(
     with ExitStack() as stack:
         launchers: dict[str, Launcher] = {}
         jobs: list[tuple[Job, Launcher]] = []
-        for measurement in (m for m in measurements if done[m] < runs):
+        for measurement in (m for m in measurements if done[m] < runs or not runs):
             python = peers_python if LOADERS[measurement.loader].peer else sys.executable
             if python not in launchers:
                 launchers[python] = stack.enter_context(closing(Launcher(python)))

@@ -148,7 +148,8 @@ def _speed(job: Job, logs: list[Log], start: _Reading, end: _Reading) -> dict[st
         "read_kb": read / 1e3,
         "read_mb_s": read * rate / 1e6,
         "fifth_rate": counts[-1] / seconds if measurement.fifth == "slow" else None,
-        "cpu_us": 1e6 * (end.cpu - start.cpu) / images,
+        # Workers that have ended may take their time with them.
+        "cpu_us": 1e6 * (end.cpu - start.cpu) / images if measurement.persistent else None,
         "trainer_cpu_us": 1e6 * (end.trainer_cpu - start.trainer_cpu) / counts[0],
         "first_batch_s": logs[0].arrivals[0][0] - logs[0].asked,
         "epoch_wait_ms": 1e3 * statistics.median(waits) if waits else None,

@@ -43,7 +43,8 @@ def _source(job: Job) -> dict[str, Any]:
     folder = job.folder
     if job.measurement.work.code:
         kwargs = {"folder": str(folder), "workload": job.measurement.workload}
-        return {"type": "python", "factory": "benchmarks.torch_datasets:stock", "kwargs": kwargs}
+        factory, persistent = "benchmarks.torch_datasets:stock", job.measurement.persistent
+        return {"type": "python", "factory": factory, "kwargs": kwargs, "persistent": persistent}
     sources = {
         "manifest": {"type": "manifest", "path": f"{folder}/list.csv"},
         "tar": {"type": "tar", "shards": f"{folder}/*.tar"},
