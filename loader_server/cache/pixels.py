@@ -31,6 +31,11 @@ class PixelCache:
         self.memory = memory
         self.entries = Entries(memory)
 
+    @property
+    def floor(self) -> int:
+        """Pixels that were read are good if this has not moved meanwhile."""
+        return self.memory.floor
+
     def get(
         self, key: Key, names: tuple[str, ...], max_pixels: int, read: Callable[[], Sample]
     ) -> Sample | None:

@@ -23,10 +23,10 @@ _NARROWEST = 17
 """libjpeg does not smooth the chroma of a very narrow image."""
 
 _valid_headers = shared_zeros((1 << 21,), np.uint64).data
-"""Digests of headers that have passed `_check_header`, each in the slot that it hashes to."""
+"""Digests of headers that have passed `check_header`, each in the slot that it hashes to."""
 
 
-def _check_header(header: bytes) -> None:
+def check_header(header: bytes) -> None:
     """Have Pillow decode one empty block, which finds whatever in the header would be fatal to libjpeg."""
     digest = xxhash.xxh3_64_intdigest(header)
     slot = digest % len(_valid_headers)
@@ -70,7 +70,7 @@ class Jpeg(StoredJpeg):
         header = self.header
         if not (header.single_scan and check_window_decoder()):
             return cut(self.decode_with_pillow(shrink), window)
-        _check_header(header.resized(self.data, 1, 1))
+        check_header(header.resized(self.data, 1, 1))
         top, left, height, width = window
         first, end = with_margin(left, width, shrunk(header.width, shrink))
         pixels = libjpeg.decode(self.data, (top, first, height, end - first), shrink, channels)
@@ -83,7 +83,7 @@ class Jpeg(StoredJpeg):
     def whole_into(self, out: Pixels, shrink: int) -> None:
         if not self.decodes_in_place:
             return super().whole_into(out, shrink)
-        _check_header(self.header.resized(self.data, 1, 1))
+        check_header(self.header.resized(self.data, 1, 1))
         libjpeg.decode(
             self.data, (0, 0, shrunk(self.height, shrink), shrunk(self.width, shrink)), shrink, 3, out
         )

@@ -18,14 +18,13 @@ from loader_server.sample.reader import Pixels
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
 _TO_RGB = {"L": cv2.COLOR_GRAY2RGB, "RGBA": cv2.COLOR_RGBA2RGB}
 
-Image.MAX_IMAGE_PIXELS = None  # A dataset's `max_pixels` takes its place.
-
 
 @contextmanager
 def decoding() -> Iterator[None]:
     """Whatever Pillow raises for bytes that are already in memory means that they are damaged."""
     # The user's code often turns this on, for itself. Here it would mean grey filler.
     lenient, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
+    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None  # A dataset's `max_pixels` takes its place.
     try:
         yield
     except (BadSample, MemoryError):
@@ -35,7 +34,7 @@ def decoding() -> Iterator[None]:
     except Exception as error:
         raise BadSample(f"cannot be decoded ({error})") from None
     finally:
-        ImageFile.LOAD_TRUNCATED_IMAGES = lenient
+        ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS = lenient, limit
 
 
 def open_image(data: bytes) -> Image.Image:

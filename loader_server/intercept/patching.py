@@ -1,6 +1,7 @@
 """Replaces a library's function, also where the user's code has bound it to a name of its own."""
 
 import functools
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,20 @@ def divert(function: Any, stand_in: Function) -> None:
     del original.__wrapped__  # type: ignore[attr-defined]
     function.__code__, function.__defaults__ = _diverted.__code__, None
     function.__kwdefaults__ = {"_stand_in": functools.partial(stand_in, original)}
+
+
+def rebind(library: types.ModuleType, name: str, stand_in: Function) -> None:
+    """As `divert`, for a function in C. It reaches the modules that have it under its own name."""
+    function = getattr(library, name)
+
+    @functools.wraps(function)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return stand_in(function, *args, **kwargs)
+
+    replacement.__module__ = library.__name__  # Pickle looks for it there.
+    for module in list(sys.modules.values()):
+        if type(module) is types.ModuleType and vars(module).get(name) is function:
+            setattr(module, name, replacement)
 
 
 def _diverted(*args: Any, _stand_in: Function, **kwargs: Any) -> Any:

@@ -5,7 +5,9 @@ import importlib
 import sys
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Literal
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from types import ModuleType
+from typing import Any, Literal
 
 from loader_protocol.report import CacheReport
 from loader_server.cache.pixels import PixelCache
@@ -18,6 +20,9 @@ _STAND_INS: dict[str, str] = {
     "pillow_kernels": "PIL.Image",
     "torchvision_kernels": "torchvision",
     "albumentations": "albumentations.pytorch",
+    "pillow_methods": "PIL.Image",
+    "opencv": "cv2",
+    "torchvision_io": "torchvision",
 }
 """Each module of this package that has an `install()`, and the library that it needs."""
 
@@ -36,7 +41,9 @@ sped_up: Counter[str] = Counter()
 
 
 def install() -> None:
-    """Stand in for the libraries that have been imported. It cannot be undone, so never call it in a trainer."""
+    """Stand in for the libraries, now or once imported. It cannot be undone, so never call it in a trainer."""
+    if _ImportWatcher not in sys.meta_path:
+        sys.meta_path.insert(0, _ImportWatcher)
     for module, library in _STAND_INS.items():
         if library in sys.modules:
             _install(module)
@@ -45,6 +52,28 @@ def install() -> None:
 @functools.cache
 def _install(module: str) -> None:
     importlib.import_module(f"{__package__}.{module}").install()
+
+
+class _ImportWatcher:
+    """Adds the stand-ins after a library's first import, which may be in `__getitem__`."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if path or all(name != library.partition(".")[0] for library in _STAND_INS.values()):
+            return None
+        others = (finder for finder in sys.meta_path if finder is not _ImportWatcher)
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _InstallingLoader(spec.loader.name, spec.loader.path)
+        return spec
+
+
+class _InstallingLoader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        for stand_in, library in _STAND_INS.items():
+            if library.partition(".")[0] == self.name and library in sys.modules:
+                _install(stand_in)
 
 
 class activated:

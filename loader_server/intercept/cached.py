@@ -1,0 +1,170 @@
+"""How the stand-ins use the pixel cache: keys for files and bytes, and reads that are checked afterwards."""
+
+import contextlib
+import io
+import os
+import stat
+import struct
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import xxhash
+
+from loader_server.cache.entries import Key
+from loader_server.cache.pixels import PixelCache
+from loader_server.intercept.session import current
+from loader_server.runtime.inputs.records import is_being_written, local_version
+from loader_server.sample.reader import Decoded, DecodedOnce, ImageReader, Pixels, Region, cut
+
+T = TypeVar("T")
+
+_WORDS = struct.Struct("QQ")
+encoded_sizes: deque[int] = deque(maxlen=8)
+"""Of what the user's code has just encoded. Compression as an augmentation would fill the cache with junk."""
+
+
+class _Inside(threading.local):
+    """The context of our own decoding and resizing, in which stand-ins pass calls through.
+
+    It is also a lock, since the decoder and the resizer reuse buffers, and the user's code may have threads.
+    """
+
+    depth = 0
+    _lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        self.depth += 1
+
+    def __exit__(self, *error: object) -> None:
+        self.depth -= 1
+        self._lock.release()
+
+
+inside = _Inside()
+
+
+def is_active() -> bool:
+    return current.optimize != "none" and not inside.depth
+
+
+def key_of(*parts: object) -> Key:
+    low, high = _WORDS.unpack(xxhash.xxh3_128_digest(repr(parts).encode()))
+    return low, high
+
+
+def file_identity(file: Any) -> bytes | None:
+    """The version of an ordinary open file that has a name."""
+    raw = file.raw if type(file) is io.BufferedReader else file
+    if type(raw) is not io.FileIO or isinstance(raw.name, int):
+        return None
+    status = os.fstat(raw.fileno())
+    if not (stat.S_ISREG(status.st_mode) and status.st_nlink):
+        return None
+    return local_version(raw.name if os.path.isabs(raw.name) else os.path.abspath(raw.name), status)
+
+
+def is_settled(file: Any) -> bool:
+    """A new file may be a temporary one, and may change again within one tick of its time stamps."""
+    return not is_being_written(file.name)
+
+
+def bytes_identity(data: Any) -> int | None:
+    return None if len(data) in encoded_sizes else xxhash.xxh3_128_intdigest(data)
+
+
+class CachedImage(ImageReader):
+    """Pixels from the cache where they are there. What `read` gives may be a view of it, so go through `use`."""
+
+    def __init__(
+        self, key: Key | None, height: int, width: int, make: ImageReader | Callable[[], ImageReader]
+    ) -> None:
+        self.height, self.width = height, width
+        self._key, self._cache = key, current.cache if key else None
+        self._made = make
+        self._keep = True
+        self._uses = 0
+
+    def use(self, compute: Callable[[], T], keep: bool = True) -> T:
+        """`compute` reads these pixels, and gives no view of them. It runs again if the cache shrank meanwhile."""
+        with inside:
+            self._keep = keep
+            self._uses += 1
+            if self._cache and (result := _checked(self._cache, compute)) is not None:
+                return result
+            self._cache = None
+            return compute()
+
+    def read(self, region: Region, shrink: int = 1) -> Pixels:
+        return self._reader().read(region)
+
+    def _reader(self) -> ImageReader:
+        if not (self._cache and self._key):
+            return self._original()
+        if callable(self._made) and (found := self._cache.find(self._key, self._original)):
+            current.counts.hits += self._uses == 1
+            return found
+        return self._cache.caching(self._key, self._original()) if self._keep else self._original()
+
+    def _original(self) -> ImageReader:
+        """One crop decodes only its window. With a second, more are likely to come."""
+        if callable(self._made):
+            self._made = self._made()
+        if self._uses > 1 and not isinstance(self._made, DecodedOnce | Decoded):
+            self._made = DecodedOnce(self._made)
+        return self._made
+
+
+def _checked(cache: PixelCache, compute: Callable[[], T]) -> T | None:
+    """None if memory was given back meanwhile, since `compute` may then have read anything."""
+    floor = cache.floor
+    try:
+        result = compute()
+    except Exception:
+        if floor == cache.floor:
+            raise
+    return result if floor == cache.floor else None
+
+
+class _Row(ImageReader):
+    """Bytes as an image of one row. They are joined only if the cache takes them."""
+
+    def __init__(self, *parts: Any) -> None:
+        self.height, self.width, self._parts = 1, sum(map(len, parts)), parts
+
+    def read(self, region: Region, shrink: int = 1) -> Pixels:
+        return cut(
+            np.frombuffer(b"".join(self._parts if region[3] else ()), np.uint8).reshape(1, -1, 1), region
+        )
+
+
+class _Lost(Exception):
+    """An entry was found, but could not be read."""
+
+
+def _lost() -> ImageReader:
+    raise _Lost
+
+
+def find_bytes(key: Key, parse: Callable[[Pixels], T]) -> T | None:
+    """What `parse` makes of bytes that `keep_bytes` kept. It must give no view of them."""
+    if not (cache := current.cache):
+        return None
+
+    def read() -> T | None:
+        with contextlib.suppress(_Lost):
+            if found := cache.find(key, _lost):
+                return parse(found.whole().reshape(-1))
+        return None
+
+    with inside:
+        return _checked(cache, read)
+
+
+def keep_bytes(key: Key, *parts: Any) -> None:
+    if current.cache:
+        with inside:
+            current.cache.caching(key, _Row(*parts)).read((0, 0, 1, 0))
