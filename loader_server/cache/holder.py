@@ -50,7 +50,21 @@ def hold_memory_cache(setting: int | Literal["auto"]) -> "Holder | None":
         return None
 
 
-class Holder:
+class Attached:
+    """The memory cache, through the descriptor of a `Holder` in another process."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.memory, self.descriptor = MemoryCache.attach(descriptor), descriptor
+
+    def govern(self) -> None:
+        """The holder does that."""
+
+    def close(self) -> None:
+        os.close(self.descriptor)
+        del self.memory  # Its mapping has the file open too.
+
+
+class Holder(Attached):
     """It belongs to a server's long-lived process, which calls `govern` at least a few times a second.
 
     Any process that is given `descriptor` attaches with `MemoryCache.attach`. A process has one holder at
@@ -109,8 +123,15 @@ class Holder:
         if self._link:
             with contextlib.suppress(OSError):
                 self._link.unlink()
-        os.close(self.descriptor)
-        del self.memory  # Its mapping has the file open too.
+        super().close()
+
+    def __getstate__(self) -> dict[str, object]:
+        """For this process after an exec, if it leaves all of the file's descriptors open, and so its lock."""
+        return {name: value for name, value in vars(self).items() if name != "memory"}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self.memory = MemoryCache.attach(self.descriptor)
 
 
 def _living(links: Path) -> list[Path]:

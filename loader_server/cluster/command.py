@@ -17,7 +17,7 @@ from loader_server.cluster.selector import NodeInfo, NodeSelector
 from loader_server.config.model import Config
 from loader_server.errors import ServerError
 from loader_server.runtime.logs import log
-from loader_server.server.running import catch_stop_signals
+from loader_server.runtime.subprocesses import catch_stop_signals
 
 try:
     import ray

@@ -49,6 +49,13 @@ def install() -> None:
             _install(module)
 
 
+def preload() -> None:
+    """Import what `install` will, and change nothing. A trainer calls it, so that no pass pays for the imports."""
+    for module, library in _STAND_INS.items():
+        if library in sys.modules:
+            importlib.import_module(f"{__package__}.{module}")
+
+
 @functools.cache
 def _install(module: str) -> None:
     importlib.import_module(f"{__package__}.{module}").install()

@@ -19,6 +19,8 @@ class DatasetSummary:
     """Whether such a worker may go on into the next epoch."""
     identity: str = ""
     """Trainers share samples if they have the same seed, and their datasets have the same identity."""
+    secret: bytes = b""
+    """If set, it serves only the trainer that knows this, and only requests with a `Fetch`."""
 
 
 class Inspected(NamedTuple):

@@ -29,12 +29,17 @@ def reopened_after_fork() -> Iterator[None]:
             os.register_at_fork(after_in_child=functools.partial(_reopen, path, descriptor, stat))
 
 
-def _open_files() -> dict[int, os.stat_result]:
+def descriptors() -> dict[int, os.stat_result]:
+    """All that are open in this process."""
     found = {}
     for descriptor in map(int, os.listdir(b"/proc/self/fd" if psutil.LINUX else b"/dev/fd")):
         with contextlib.suppress(OSError):  # The listing's own is closed by now.
             found[descriptor] = os.fstat(descriptor)
-    return {descriptor: stat for descriptor, stat in found.items() if S_ISREG(stat.st_mode)}
+    return found
+
+
+def _open_files() -> dict[int, os.stat_result]:
+    return {descriptor: stat for descriptor, stat in descriptors().items() if S_ISREG(stat.st_mode)}
 
 
 def _is(stat: os.stat_result, other: os.stat_result | None) -> bool:

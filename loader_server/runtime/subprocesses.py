@@ -10,11 +10,12 @@ import resource
 import signal
 import subprocess
 import sys
+import time
 import traceback
 import urllib.request
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from loader_server.errors import ServerError
 from loader_server.runtime.inputs.recorder import current_inputs
@@ -23,11 +24,77 @@ T = TypeVar("T")
 
 _PR_SET_PDEATHSIG = 1
 _CHECK_SECONDS = 20
+_WAIT_STEP_SECONDS = 0.001
 _is_child = False
 _QUERY = """
 import json, urllib.request as request, _scproxy
 print(json.dumps([request.getproxies(), _scproxy._get_proxy_settings().get("exceptions", [])]))
 """
+
+
+class Process(Protocol):
+    """What `subprocess.Popen` and `ForkedProcess` share."""
+
+    pid: int
+
+    def poll(self) -> int | None: ...
+    def wait(self, timeout: float | None = None) -> int: ...
+    def send_signal(self, sig: int) -> None: ...
+
+
+class ForkedProcess:
+    """A child that calls `run` and then ends, with none of its parent's clean-up."""
+
+    def __init__(self, run: Callable[[], object]) -> None:
+        self._status: int | None = None
+        flush_output()
+        self.pid = os.fork()
+        if self.pid == 0:
+            status = 1
+            try:
+                run()
+                status = 0
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                flush_output()
+                os._exit(status)
+
+    def poll(self) -> int | None:
+        if self._status is None:
+            try:
+                ended, status = os.waitpid(self.pid, os.WNOHANG)
+            except ChildProcessError:  # The program ignores SIGCHLD, or waits for every child itself.
+                ended, status = self.pid, 0
+            self._status = os.waitstatus_to_exitcode(status) if ended else None
+        return self._status
+
+    def wait(self, timeout: float | None = None) -> int:
+        began = time.monotonic()
+        while (status := self.poll()) is None:
+            if timeout is not None and time.monotonic() > began + timeout:
+                raise subprocess.TimeoutExpired(f"process {self.pid}", timeout)
+            time.sleep(_WAIT_STEP_SECONDS)
+        return status
+
+    def send_signal(self, sig: int) -> None:
+        if self.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, sig)
+
+
+def catch_stop_signals() -> list[int]:
+    """The list that SIGINT and SIGTERM are added to from here on."""
+    caught: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, frame: caught.append(number))
+    return caught
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, ValueError, OSError):  # None, closed or broken.
+            stream.flush()
 
 
 def depend_on(parent: int, oom_score: int) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loader_server.server.state import Chunk, Client, Job
+from loader_server.workers.balancer import WorkerId
 from loader_server.workers.messages import INDEX_BITS
 
 _PERSISTENT = "persistent"
@@ -50,6 +51,8 @@ class Bindings:
 
     def _bind(self, work: Job | Chunk, keys: list[int], computed_for: Client | None) -> Hashable:
         group, summary = work.group, work.group.summary
+        if work.fetch:
+            return WorkerId(work.fetch.worker)
         if not summary.has_state or group.field_name:
             return None
         if summary.persistent:

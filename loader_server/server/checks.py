@@ -21,6 +21,10 @@ def read_keys(request: Request, client: Client) -> list[int] | Refusal:
         return refusal(f"{MAX_PENDING} are waiting already")
     if request.field and request.field not in info.fields:
         return refusal(f"{info.name} has no field {request.field!r:.100}")
+    if bool(request.fetch) != bool(client.summary.secret):
+        return refusal("a fetch is for a DataLoader's own server, which takes nothing else")
+    if request.fetch:  # It comes from this server's parent.
+        return [int.from_bytes(request.positions, "little") << INDEX_BITS]
     positions, indices = np.frombuffer(request.positions, "<i8"), np.frombuffer(request.indices, "<i8")
     if not 0 <= request.epoch < MAX_INDEX:
         return refusal(f"its epoch must be from 0 to {MAX_INDEX - 1}")

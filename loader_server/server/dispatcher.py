@@ -16,6 +16,7 @@ from loader_server.server.scheduler import Compute, Free, Reply, Scheduler, Veri
 from loader_server.server.state import Chunk, Client, Job
 from loader_server.workers.arena import NO_SLAB, Arena
 from loader_server.workers.balancer import Assignment
+from loader_server.workers.launcher import Launcher
 from loader_server.workers.messages import INDEX_MASK, Done, Recheck, Task
 from loader_server.workers.pool import Pool
 
@@ -27,23 +28,26 @@ _BATCH_SHARE = 0.25
 _SPARE_BYTES = 256 << 20
 """Free slabs keep their pages up to this, since fresh pages are slow."""
 _SLAB_SLACK = 4096
+_FETCHES_PER_WORKER = 8
 _MAX_FAULTS = 4
 
 
 class Dispatcher:
-    def __init__(self, config: Config, workers: int) -> None:
+    def __init__(self, config: Config, workers: int, launcher: Launcher) -> None:
         self.made, self.busy, self.cpu = 0, 0.0, 0.0
         self.cache = CacheReport()
         self.profiles: dict[str, ProfileTotals] = {}
         self.bad = BadSamples(config)
         self._config = config
         self._bindings = Bindings()
+        self._states: dict[int, bytes] = {}
+        """By the worker's number."""
         total = machine.memory().total
         setting = config.settings.cache.window
         limit = 0 if setting == "auto" else min(setting, total // 2)
         if setting not in ("auto", limit):
             log.warning("cache.window is held to half of the memory, %s bytes.", f"{limit:,}")
-        self.pool = Pool(config, list(config.settings.datasets), workers, total + limit)
+        self.pool = Pool(config, list(config.settings.datasets), workers, total + limit, launcher)
         self._arena = Arena(len(self.pool.arena.view))
         self._slabs: dict[Chunk, slice] = {}
         self.scheduler = Scheduler(limit, workers, int(_BATCH_SHARE * total))
@@ -89,13 +93,16 @@ class Dispatcher:
 
     def _compute(self, chunk: Chunk) -> None:
         group, dataset = chunk.group, chunk.payer.dataset
-        margin = chunk.size // 2 if group.cost.ragged else 0
-        slab = self._slabs[chunk] = self._arena.lend(chunk.size + margin + _SLAB_SLACK)
+        slab = self._slabs[chunk] = self._arena.lend(self._slab_size(chunk))
         known_bad, verdict = self.bad.among(dataset, chunk.keys), self._verdict(chunk)
         field, seed = group.field_name, group.seed
         task = Task(dataset, field, seed, chunk.epoch, chunk.keys, chunk.pass_count, slab, known_bad, verdict)
         if (totals := self._profile_of(chunk)) and totals.wants_trace():
             task = task._replace(traced=True)
+        if chunk.fetch:
+            task = task._replace(
+                argument=chunk.fetch.argument, state=self._states.get(chunk.fetch.worker, b"")
+            )
         binding = self._bindings.of_chunk(chunk)
 
         def give_to_another() -> None:
@@ -109,6 +116,12 @@ class Dispatcher:
         self.pool.assign(assignment)
         if binding is not None:
             self.pool.retire_surplus(self._bindings.wanted)
+
+    def _slab_size(self, chunk: Chunk) -> int:
+        """A fetch cannot start small to learn its size. Pages that are not written cost nothing."""
+        if chunk.fetch and not chunk.size:
+            return len(self.pool.arena.view) // (_FETCHES_PER_WORKER * self.pool.balancer.size)
+        return chunk.size + (chunk.size // 2 if chunk.group.cost.ragged else 0) + _SLAB_SLACK
 
     def _verify(self, client: Client, chunks: list[Chunk], pass_count: int) -> None:
         """Chunks whose check is lost or held up are computed anew."""
@@ -144,6 +157,10 @@ class Dispatcher:
             row += runs[-1].count
         self._slabs[chunk] = self._arena.shrink(self._slabs[chunk], done.used)
         self.scheduler.finish(chunk, done, runs, errors)
+        if chunk.fetch:
+            row = chunk.fetch.samples
+            if done.state:
+                self._states[chunk.fetch.worker] = done.state
         self.made += 0 if chunk.group.field_name else row
         if totals := self._profile_of(chunk):
             totals.add(done.profile or Profile(), row, done.seconds)

@@ -1,6 +1,7 @@
 """The server's loop: one thread that reads messages, drives the dispatcher, and sends replies."""
 
 import dataclasses
+import hmac
 import math
 import socket
 import time
@@ -14,6 +15,7 @@ from loader_protocol.addresses import ENCRYPTED
 from loader_protocol.keys import ensure_key, key_path
 from loader_protocol.messages import (
     BEAT_SECONDS,
+    MAX_REQUEST_BYTES,
     Batch,
     Beat,
     Bye,
@@ -38,6 +40,7 @@ from loader_server.server.handshakes import Handshakes
 from loader_server.server.scheduler import Reply
 from loader_server.server.sockets import Peer, Sockets
 from loader_server.server.state import Client
+from loader_server.workers.launcher import Launcher
 from loader_server.workers.pool import worker_count
 
 _WORKERS_PER_IO_THREAD = 4
@@ -51,17 +54,24 @@ _SENDING_MS = 10
 """ZeroMQ does not say when a frame has left, so the loop looks this often while any is on its way."""
 
 
+def lane_count(workers: int) -> int:
+    return min(_MAX_LANES, math.ceil(workers / _WORKERS_PER_LANE))
+
+
 class ServerLoop:
-    def __init__(self, config: Config, local: Path) -> None:
+    def __init__(
+        self, config: Config, local: Path, launcher: Launcher, max_request_bytes: int = MAX_REQUEST_BYTES
+    ) -> None:
         settings = config.settings
         workers = worker_count(config)
         encrypted = settings.address is not None and settings.address.startswith(ENCRYPTED)
         key = ensure_key(key_path(settings.key_file)) if encrypted else None
         self._config = config
-        self._lanes = min(_MAX_LANES, math.ceil(workers / _WORKERS_PER_LANE))
+        self._lanes = lane_count(workers)
         io_threads = 1 + math.ceil(workers / _WORKERS_PER_IO_THREAD)
-        self._sockets = Sockets(local, settings.address, key, io_threads, self._dismiss)
-        self._dispatcher = Dispatcher(config, workers)
+        self._sockets = Sockets(local, settings.address, key, io_threads, self._dismiss, max_request_bytes)
+        self._dispatcher = Dispatcher(config, workers, launcher)
+        self.profiles = self._dispatcher.profiles
         self._pool = self._dispatcher.pool
         self._scheduler = self._dispatcher.scheduler
         self._clients: dict[Peer, Client] = {}
@@ -106,7 +116,9 @@ class ServerLoop:
                 self._beat()
                 self._dispatcher.tidy(self._clients.values())
 
-    def close(self) -> None:
+    def close(self, grace: float = 0.0) -> None:
+        """Workers that have not ended by themselves within `grace` seconds are killed."""
+        self._pool.dismiss(grace)
         self._pool.close()
         self._sockets.close()
 
@@ -175,6 +187,8 @@ class ServerLoop:
         if hello.dataset is None and len(names) > 1:
             return Refusal("dataset", f"The server has several datasets, so name one: {', '.join(names)}.")
         name = names[0] if hello.dataset is None else hello.dataset[:1000]
+        if any(not hmac.compare_digest(each.secret, hello.secret) for each in self._pool.summaries.values()):
+            return Refusal("dataset", "A DataLoader's server serves only the process that started it.")
         self._sockets.enlarge_buffer(peer)
         if hello.returning:
             return self._admit(peer, hello, name, "")

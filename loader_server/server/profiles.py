@@ -8,7 +8,7 @@ from loader_server.workers.messages import MAX_NAMES
 
 _TRACE_EVERY = 251
 """Chunks. A traced one takes up to three times as long. A prime, so that it does not keep step with the epochs."""
-_ANNOUNCE_AFTER = 256
+ANNOUNCE_AFTER = 256
 """Samples. The very first pay for imports and page faults."""
 _OTHER = "(other)"
 
@@ -20,12 +20,17 @@ class ProfileTotals:
         self.chunks = 0
         """Finished so far."""
         self._dataset = dataset
-        self._announce_after = min(size, _ANNOUNCE_AFTER)
+        self._announce_after = min(size, ANNOUNCE_AFTER)
         self._begun = self._samples = 0
         self._sped_up: Counter[str] = Counter()
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._recent: dict[str, float] = {}
         self._unshared = 0.0
+
+    def resume(self, chunks: int, seconds: dict[str, float]) -> None:
+        """Go on from what earlier servers found in so many chunks, so that traces need not start dense again."""
+        if chunks and seconds:
+            self._begun, self._recent = chunks, {name: part / chunks for name, part in seconds.items()}
 
     def wants_trace(self) -> bool:
         """Asked once for each chunk. Traces start dense, so that there soon is something to say."""

@@ -6,7 +6,6 @@ As a program, it is the process behind `loader_server.start`: it gets its config
 import contextlib
 import os
 import shutil
-import signal
 import sys
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -17,15 +16,9 @@ from loader_protocol.report import Report
 from loader_server.config.model import Config
 from loader_server.errors import ServerError
 from loader_server.runtime.logs import log_to_stderr
+from loader_server.runtime.subprocesses import catch_stop_signals
 from loader_server.server.loop import ServerLoop
-
-
-def catch_stop_signals() -> list[int]:
-    """The list that SIGINT and SIGTERM are added to from here on."""
-    caught: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda number, frame: caught.append(number))
-    return caught
+from loader_server.workers.launcher import Launcher
 
 
 def run_server(
@@ -36,7 +29,7 @@ def run_server(
 ) -> None:
     caught = catch_stop_signals()
     try:
-        loop = ServerLoop(config, local_socket(config.path or config.base, socket_dir))
+        loop = ServerLoop(config, local_socket(config.path or config.base, socket_dir), Launcher())
     except AccessError as error:
         raise ServerError(str(error)) from None
     with contextlib.closing(loop):

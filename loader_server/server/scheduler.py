@@ -84,6 +84,7 @@ class Scheduler:
         job = Job(
             client, request.id, group, request.epoch, keys, request.guess, request.order, client.pass_count
         )
+        job.fetch = request.fetch
         client.jobs[job.id] = job
         client.unplanned.append(job)
         client.depth = max(client.depth, len(client.jobs))
@@ -242,7 +243,16 @@ class Scheduler:
         group = job.group
         size, seconds = group.cost.size * len(keys), group.cost.seconds * len(keys)
         chunk = Chunk(
-            group, job.epoch, keys, size, job.token, job.client, seconds, self._pass_count, job.order
+            group,
+            job.epoch,
+            keys,
+            size,
+            job.token,
+            job.client,
+            seconds,
+            self._pass_count,
+            job.order,
+            job.fetch,
         )
         group.tables.setdefault(job.epoch, {}).update(dict.fromkeys(keys, chunk))
         if not job.speculative:
@@ -283,7 +293,7 @@ class Scheduler:
         if job.planned == len(job.keys) and not job.unfinished:
             shared = sum(span.stop - span.start for span in job.spans if span.chunk.owner is not job.token)
             if not job.group.field_name:
-                job.client.delivered += len(job.keys)
+                job.client.delivered += job.fetch.samples if job.fetch else len(job.keys)
                 job.client.shared += shared
             runs = [run for span in job.spans for run in _runs(span)]
             news = b""

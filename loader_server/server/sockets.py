@@ -37,12 +37,14 @@ class Sockets:
         key: Key | None,
         io_threads: int,
         on_gone: Callable[[Peer], None],
+        max_request_bytes: int = MAX_REQUEST_BYTES,
     ) -> None:
         """`on_gone` is called when a send finds that its peer has left or has stopped reading."""
         machine.check_limits()  # ZeroMQ aborts the process if it cannot have a thread or a descriptor.
         self.addresses = [f"{LOCAL}{local}"]
         self._key = key
         self._on_gone = on_gone
+        self._max_request_bytes = max_request_bytes
         self._latest = zmq.Frame()
         with contextlib.ExitStack() as opened:
             # Binding deletes whatever is at the path, even a live server's socket, so the lock comes first.
@@ -122,7 +124,7 @@ class Sockets:
     def _listen(self, address: str) -> zmq.Socket[bytes]:
         router = self._context.socket(zmq.ROUTER)
         router.router_mandatory = 1
-        router.maxmsgsize = MAX_REQUEST_BYTES
+        router.maxmsgsize = self._max_request_bytes
         router.sndhwm = 4 * MAX_PENDING  # Credits bound the bytes. This bounds beats to a frozen trainer.
         router.rcvhwm = 16
         router.backlog = 1024

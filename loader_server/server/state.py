@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from loader_protocol.messages import Fetch
 from loader_protocol.samples import Run
 from loader_server.pipeline.results import DatasetSummary
 from loader_server.workers.messages import INDEX_BITS
@@ -70,6 +71,7 @@ class Chunk:
     pass_count: int
     """It shows every change to its files from before this value of the scheduler's pass counter."""
     order: int = 0
+    fetch: Fetch | None = None
     basis: bytes = b""
     """Stands for the versions of those files."""
     outdated: bool = False
@@ -105,6 +107,7 @@ class Job:
     order: int
     pass_count: int
     """Its samples must show every change to their files from before this value of the scheduler's pass counter."""
+    fetch: Fetch | None = None
     token: object = field(default_factory=object)
     spans: list[Span] = field(default_factory=list)
     """Where its first `planned` keys lie."""

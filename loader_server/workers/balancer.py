@@ -4,6 +4,7 @@
   trainer whose samples crawl or hang holds up only its like.
 - A task with a `binding` runs in a worker that has never run a task with another. That is how a user's Dataset
   gets fresh workers for each epoch. There are always `size` unbound workers.
+- A `WorkerId` is a binding that one worker has at a time. That worker counts as one of the `size`, and is kept.
 """
 
 import bisect
@@ -20,6 +21,11 @@ _MEMORY_SECONDS = 120.0
 _BOUND_IDLE_SECONDS = 1.0
 _SURPLUS_IDLE_SECONDS = 5.0
 _BOUND_PER_WORKER, _FEWEST_BOUND = 4, 16
+
+
+@dataclass(frozen=True)
+class WorkerId:
+    number: int
 
 
 @dataclass(eq=False)
@@ -54,7 +60,7 @@ class Balancer:
 
     @property
     def missing(self) -> int:
-        return self.size - sum(worker.binding is None for worker in self.workers)
+        return self.size - sum(isinstance(worker.binding, WorkerId | None) for worker in self.workers)
 
     def add(self) -> Worker:
         worker = Worker()
@@ -66,6 +72,8 @@ class Balancer:
 
     def room(self, trainer: str, binding: Hashable) -> int:
         """Over how many workers this trainer's next task may be spread now."""
+        if isinstance(binding, WorkerId):  # No other worker could take it, so it may as well queue there.
+            return 1
         busy = self._busy(trainer)
         if len(busy) < self.size:
             return self.size - len(busy)
@@ -75,6 +83,8 @@ class Balancer:
         """None if it takes a new worker."""
         binding, busy = assignment.binding, self._busy(assignment.trainer)
         fitting = [w for w in reversed(self.workers) if w.binding == binding and not w.killed]
+        if isinstance(binding, WorkerId) and fitting:
+            return fitting[0]
         if len(busy) >= self.size and (queues := [w for w in busy if w in fitting]):
             return min(queues, key=lambda worker: len(worker.work))
         unbound = (w for w in self.workers if w.binding is None and not w.killed)
@@ -109,7 +119,7 @@ class Balancer:
 
     def surplus(self, wanted: Collection[Hashable]) -> list[Worker]:
         """The idle workers to retire, given the bindings that trainers are still using."""
-        idle = [worker for worker in self.workers if worker.pid and not worker.work]
+        idle = [w for w in self.workers if w.pid and not w.work and not isinstance(w.binding, WorkerId)]
         unbound = [w for w in idle if w.binding is None and w.waited > _SURPLUS_IDLE_SECONDS]
         bound = sorted((w for w in idle if w.binding is not None), key=lambda w: w.binding in wanted)
         over = max(0, len(bound) - max(_FEWEST_BOUND, _BOUND_PER_WORKER * self.size))

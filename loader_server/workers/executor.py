@@ -12,6 +12,7 @@ from loader_server.errors import ServerError
 from loader_server.pipeline.pipeline import Pipeline
 from loader_server.pipeline.results import Failure
 from loader_server.workers.balancer import Assignment
+from loader_server.workers.launcher import Launcher
 from loader_server.workers.messages import Call
 from loader_server.workers.pool import Pool, worker_count
 
@@ -29,7 +30,7 @@ class Executor:
         self._timeout = config.settings.sample_timeout
         cache = config.settings.cache.model_copy(update={"memory": 0})
         config = dataclasses.replace(config, settings=config.settings.model_copy(update={"cache": cache}))
-        self._pool = Pool(config, names, worker_count(config), arena_bytes=0)
+        self._pool = Pool(config, names, worker_count(config), 0, Launcher())
 
     def close(self) -> None:
         self._pool.close()

@@ -56,6 +56,10 @@ class Task(NamedTuple):
     """If set, the one sample is not tried again: the worker only reports it by name, for this reason."""
     traced: bool = False
     """Whether `Done.profile` is to say where the time went."""
+    argument: bytes = b""
+    """That of the request's `Fetch`."""
+    state: bytes = b""
+    """The last `Done.state` from a worker with this `WorkerId`, for one that takes its place."""
 
 
 class Recheck(NamedTuple):
@@ -97,3 +101,5 @@ class Done(NamedTuple):
     basis: bytes = b""
     """Stands for the versions of the files that the samples were made from."""
     profile: Profile | None = None
+    state: bytes = b""
+    """What another worker would need to go on from here."""

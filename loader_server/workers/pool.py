@@ -3,10 +3,10 @@
 import contextlib
 import os
 import resource
+import select
 import signal
 import socket
 import subprocess
-import sys
 import time
 from collections import deque
 from collections.abc import Collection, Hashable
@@ -14,15 +14,16 @@ from typing import Any
 
 import zmq
 
-from loader_server.cache.holder import hold_memory_cache
 from loader_server.config.model import Config
 from loader_server.errors import ServerError
 from loader_server.pipeline.results import DatasetSummary
 from loader_server.runtime import machine
 from loader_server.runtime.logs import log
 from loader_server.runtime.shared_memory import SharedFile
+from loader_server.runtime.subprocesses import Process
 from loader_server.workers.balancer import Assignment, Balancer, Worker
 from loader_server.workers.channel import Channel
+from loader_server.workers.launcher import Launcher
 from loader_server.workers.messages import Build, Built, CacheUse, Forked
 
 _DESCRIPTORS = 8192
@@ -30,18 +31,6 @@ _REBUILD_SECONDS = 2.0
 _LONGEST_TICK = 1.0
 _DYING_SECONDS = 2.0
 """A killed process that outlasts this is stuck in the kernel, on dead storage, and runs no more code."""
-_ENVIRONMENT = {
-    "PYTHONHASHSEED": "0",
-    "OMP_NUM_THREADS": "1",
-    "MKL_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "VECLIB_MAXIMUM_THREADS": "1",
-    "RAYON_NUM_THREADS": "1",
-    "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",
-    # glibc would hand image-sized blocks back to the system, and pay a page fault for every 4 kB of the next.
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
-}
 
 
 def worker_count(config: Config) -> int:
@@ -58,7 +47,9 @@ def worker_count(config: Config) -> int:
 class Pool:
     """Its owner polls what is `watched`, and calls `advance` after each poll."""
 
-    def __init__(self, config: Config, names: list[str], size: int, arena_bytes: int) -> None:
+    def __init__(
+        self, config: Config, names: list[str], size: int, arena_bytes: int, launcher: Launcher
+    ) -> None:
         self.balancer = Balancer(size)
         self.arena = SharedFile.create("samples", arena_bytes)
         self.restarts = 0
@@ -67,13 +58,14 @@ class Pool:
         self.summaries: dict[str, DatasetSummary] = {}
         self.lost: dict[str, str] = {}
         """The datasets that could not be built again, each with the reason."""
-        self._holder = hold_memory_cache(config.settings.cache.memory)
+        self._holder = launcher.hold_cache(config)
         self._config = config
+        self._launcher = launcher
         self._build = Build(config, names, b"")
         self._channels: dict[Worker, Channel] = {}
         self._starting: deque[tuple[Worker, socket.socket]] = deque()
         """With the end that is on its way to each. macOS can lose a descriptor that is closed in flight."""
-        self._fork_server: tuple[subprocess.Popen[bytes], Channel] | None = None
+        self._fork_server: tuple[Process, Channel] | None = None
         self._rebuild_delay = 0.0
         self._ticked = time.monotonic()
 
@@ -114,11 +106,28 @@ class Pool:
         for worker, channel in self._children():
             if channel.socket.fileno() in ready:
                 self._read(worker, channel)
+        for _ in range(self.balancer.missing if self.built else 0):
+            self._start_worker()
 
     def retire_surplus(self, wanted: Collection[Hashable]) -> None:
         """An idle worker ends by itself when its channel closes."""
         for worker in self.balancer.surplus(wanted):
             self._forget(worker)
+
+    def dismiss(self, seconds: float) -> None:
+        """Give the workers so long to end by themselves. It takes no task after this."""
+        ends = {channel.socket.fileno(): channel.socket for channel in self._channels.values()}
+        poll, deadline = select.poll(), time.monotonic() + seconds
+        for end in ends.values():
+            poll.register(end, select.POLLIN)
+            with contextlib.suppress(OSError):
+                end.shutdown(socket.SHUT_WR)
+        while ends and (left := deadline - time.monotonic()) > 0:
+            for descriptor, _ in poll.poll(1000 * left):
+                with contextlib.suppress(OSError):
+                    if ends[descriptor].recv(1 << 20):
+                        continue
+                poll.unregister(ends.pop(descriptor))
 
     def close(self) -> None:
         if self._fork_server:
@@ -183,8 +192,6 @@ class Pool:
             on_stuck()
         if self._fork_server is None and self._rebuild_delay <= 0 and not self._channels:
             self._start_fork_server()
-        for _ in range(self.balancer.missing if self.built else 0):
-            self._start_worker()
         timeout = self._config.settings.sample_timeout
         for worker in list(self._channels):
             if worker.killed:
@@ -195,20 +202,9 @@ class Pool:
 
     def _start_fork_server(self) -> None:
         ours, theirs = socket.socketpair()
+        os.register_at_fork(after_in_child=ours.close)  # Or a forked one would not see the server go.
         with theirs:
-            passed = (
-                theirs.fileno(),
-                self.arena.descriptor,
-                *([self._holder.descriptor] if self._holder else []),
-            )
-            arguments = map(str, (os.getpid(), *passed))
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "loader_server.workers.fork_server", *arguments],
-                stdin=subprocess.DEVNULL,
-                pass_fds=passed,
-                env={**os.environ, **_ENVIRONMENT},
-                process_group=0,
-            )
+            process = self._launcher.launch(theirs, self.arena, self._holder)
         self._fork_server = process, Channel(ours, blocking=False)
         self._fork_server[1].send(self._build)
 

@@ -1,7 +1,6 @@
 """A worker process: takes a task, writes its samples into the slab that came with it, and reports."""
 
 import contextlib
-import os
 import time
 
 import numpy as np
@@ -17,8 +16,6 @@ from loader_server.workers.profiler import profiling
 
 
 def serve_tasks(channel: Channel, registry: DatasetRegistry, arena: memoryview) -> None:
-    # The server learns of a death when the channel closes, so no child of the user's code may hold it.
-    os.register_at_fork(after_in_child=channel.socket.close)
     with contextlib.suppress(EOFError):
         while True:
             for task in channel.receive():

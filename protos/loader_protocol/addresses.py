@@ -19,7 +19,16 @@ class AccessError(Exception):
 
 def local_socket(config: Path, parent: Path | None = None) -> Path:
     """The private socket of the server for this config, in a folder that is made if need be."""
-    path = _folder(parent) / f"{digest(str(config.resolve()))}.sock"
+    return _socket(digest(str(config.resolve())), parent)
+
+
+def dataloader_socket(token: str) -> Path:
+    """The private socket of a DataLoader's server. With "*", the pattern of them all."""
+    return _socket(f"dl-{token}", None)
+
+
+def _socket(name: str, parent: Path | None) -> Path:
+    path = _folder(parent) / f"{name}.sock"
     if len(os.fsencode(path)) > _MAX_SOCKET_PATH:
         raise AccessError(f"The socket path {path} is longer than {_MAX_SOCKET_PATH} bytes. {_FIX}")
     private_folder(parent)

@@ -24,6 +24,8 @@ class Hello:
     """Names the trainer in reports, and is the same on all its connections."""
     returning: bool = False
     """The trainer is in mid-run, so an edit to the config file since then is no reason to turn it away."""
+    secret: bytes = b""
+    """Shows a DataLoader's server that this is the process that started it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +68,17 @@ class Welcome:
 
 
 @dataclass(frozen=True, slots=True)
+class Fetch:
+    """Makes a request's one key stand for a whole batch, which only a DataLoader and its workers understand."""
+
+    worker: int
+    """Each number is one process, which takes its requests in the order of their arrival."""
+    argument: bytes
+    samples: int = 1
+    """What it counts as in reports."""
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     id: int
     seed: int
@@ -81,6 +94,7 @@ class Request:
     """Seconds that the trainer has spent waiting for batches so far."""
     order: int = 0
     """A checksum of the epoch's whole order."""
+    fetch: Fetch | None = None
 
 
 @dataclass(frozen=True, slots=True)
