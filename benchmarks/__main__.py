@@ -53,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
         "--runs",
         type=int,
         default=3,
-        help="runs of each measurement, with those already in the file; 0 only makes the data (default: %(default)s)",
+        help="runs of each measurement, counting those in the file; 0 only makes the data (default: %(default)s)",
     )
     add("--copies", type=_count, default=COPIES, help="files to make (default: %(default)s)")
     add("--peers-python", default=sys.executable, metavar="PATH", help="the Python with the peers")
