@@ -27,6 +27,7 @@ from loader_server.pipeline.results import DatasetSummary, Inspected
 from loader_server.pipeline.retries import Retries
 from loader_server.runtime.inputs.recorder import Recorder
 from loader_server.runtime.inputs.records import Inputs, count_changes
+from loader_server.runtime.logs import log
 from loader_server.runtime.open_files import reopened_after_fork
 from loader_server.sources.base import Context, Source
 from loader_server.sources.labels.classes import check_splits
@@ -130,6 +131,8 @@ class DatasetRegistry:
             source = spec.open(context)
             if not 0 < source.size <= MAX_INDEX // 2:
                 raise ServerError(f"it has {source.size:,} samples; 1 to {MAX_INDEX // 2:,} can be served.")
+        for omission in () if self._earlier else source.omissions():
+            log.warning("%s: left out %s.", name, omission)
         return source
 
     def _owners_of(self, name: str) -> set[str]:

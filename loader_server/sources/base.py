@@ -2,6 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,6 +53,15 @@ class Source(ABC):
     """Whether such a worker may go on into the next epoch."""
     optimize: Optimize = "none"
     """How far the library calls in that code may be sped up. The pipeline sees to it."""
+
+    @functools.cached_property
+    def left_out(self) -> Counter[str]:
+        """How many of the user's things are not served, by what they are: "objects marked as crowds"."""
+        return Counter()
+
+    def omissions(self) -> list[str]:
+        """`left_out` in words, the largest first."""
+        return [f"{reason}: {count:,}" for reason, count in self.left_out.most_common() if count]
 
     @abstractmethod
     def name(self, index: int) -> str:

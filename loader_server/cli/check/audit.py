@@ -57,6 +57,10 @@ def class_counts(dataset: Pipeline) -> dict[str, int]:
     return {name: counts[label] for label, name in enumerate(classes)}
 
 
+def omissions(dataset: Pipeline) -> list[str]:
+    return dataset.source.omissions()
+
+
 class _StrictDecoder(Decoder):
     size: tuple[int, int] | None = None
 

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import click
 
-from loader_server.cli.check.audit import Findings, audit, class_counts
+from loader_server.cli.check.audit import Findings, audit, class_counts, omissions
 from loader_server.cli.options import chosen, config_option, datasets_argument, workers_option
 from loader_server.cli.terminal import progress, say
 from loader_server.config.reader import read_config
@@ -36,6 +36,8 @@ def command(names: tuple[str, ...], path: str, workers: str | None, all_classes:
             say(f"{name}: {size:,} samples, {len(findings.bad) or 'none'} bad")
             for line in [*_classes(executor.call(name, class_counts), all_classes), *_sizes(findings)]:
                 say(f"  {line}")
+            for omission in executor.call(name, omissions):
+                say(f"  left out {omission}")
             for index in sorted(findings.bad):
                 say(f"  bad: {findings.bad[index].removeprefix(f'{name}: ').rstrip()}")
             bad += len(findings.bad)
