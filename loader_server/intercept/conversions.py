@@ -12,24 +12,51 @@ from loader_protocol.samples import Step
 from loader_server.intercept.floats import DeferredTensor, Floats, defer, is_ordinary, untouched
 from loader_server.intercept.image import as_lazy
 from loader_server.intercept.kernels import speed_up
+from loader_server.intercept.patching import Function, divert
+from loader_server.intercept.session import current, sped_up
 
 _DIVIDED = (Step("divide", (255.0,)),)
 _MULTIPLIED = (Step("multiply", (1 / 255,)),)
 """The first transforms divide and the second multiply, which rounds differently."""
+_LONE: dict[type, Function] = {}
+_Kinds = tuple[type[torch.Tensor], ...]
+"""The classes that a caller keeps."""
+_PLAIN = (torch.Tensor,)
 _LEAST_SIDE = 2
 """A side of one pixel can have any stride, from which torch's later steps guess a memory format."""
 
 
 def install() -> None:
+    from torchvision import tv_tensors
     from torchvision.transforms import functional as v1
-    from torchvision.transforms.v2 import functional as v2
+    from torchvision.transforms import v2
 
     speed_up(v1.to_tensor, _to_tensor, "ToTensor", exact=True)
     speed_up(v1.pil_to_tensor, _pil_to_tensor, "PILToTensor", exact=True)
     speed_up(v1.convert_image_dtype, _convert_image_dtype, "ConvertImageDtype", exact=True)
-    speed_up(v2.to_dtype_image, _to_dtype, "ToDtype", exact=True)
-    speed_up(v1.normalize, _normalize, "Normalize", exact=True)
-    speed_up(v2.normalize_image, _normalize, "Normalize", exact=True)
+    speed_up(v2.functional.to_dtype_image, _to_dtype, "ToDtype", exact=True)
+    for function in v1.normalize, v2.functional.normalize_image:
+        speed_up(function, _normalize, "Normalize", exact=True)
+
+    def to_image(step: Any, pic: Any) -> Any:
+        tensor = _pil_to_tensor(pic)
+        return None if tensor is None else tensor.as_subclass(tv_tensors.Image)
+
+    _LONE[v2.ToImage] = to_image
+    _LONE[v2.ToDtype] = lambda step, image: _to_dtype(image, step.dtype, step.scale, (tv_tensors.Image,))
+    _LONE[v2.Normalize] = lambda step, image: _normalize(
+        image, step.mean, step.std, step.inplace, (tv_tensors.Image,)
+    )
+    divert(v2.Transform.forward, _forward)
+
+
+def _forward(original: Function, self: Any, *inputs: Any) -> Any:
+    """For a lone image, v2's search for the inputs and their kernels would cost more than these steps."""
+    kernel = _LONE.get(type(self)) if len(inputs) == 1 and current.optimize != "none" else None
+    if kernel is None or (result := kernel(self, inputs[0])) is None:
+        return original(self, *inputs)
+    sped_up[type(self).__name__] += 1
+    return result
 
 
 def _to_tensor(pic: Any) -> torch.Tensor | None:
@@ -57,26 +84,32 @@ def _pil_to_tensor(pic: Any) -> torch.Tensor | None:
 
 
 def _convert_image_dtype(image: Any, dtype: Any = torch.float32) -> torch.Tensor | None:
-    return _scaled(image, _DIVIDED) if dtype is torch.float32 else None
+    return _scaled(image, _DIVIDED, _PLAIN) if dtype is torch.float32 else None
 
 
-def _to_dtype(image: Any, dtype: Any = torch.float32, scale: Any = False) -> torch.Tensor | None:
-    return _scaled(image, _MULTIPLIED) if dtype is torch.float32 and scale else None
+def _to_dtype(
+    image: Any, dtype: Any = torch.float32, scale: Any = False, kinds: _Kinds = _PLAIN
+) -> torch.Tensor | None:
+    return _scaled(image, _MULTIPLIED, kinds) if dtype is torch.float32 and scale else None
 
 
-def _scaled(image: Any, steps: tuple[Step, ...]) -> torch.Tensor | None:
-    if type(image) is not torch.Tensor or image.dtype != torch.uint8 or not is_ordinary(image):
+def _scaled(image: Any, steps: tuple[Step, ...], kinds: _Kinds) -> torch.Tensor | None:
+    if type(image) not in kinds or not is_ordinary(image) or isinstance(image, DeferredTensor):
         return None
-    if not _fits(image.shape):
+    with torch._C.DisableTorchFunctionSubclass():
+        if image.dtype != torch.uint8 or not _fits(image.shape):
+            return None
+        levels = image.clone().numpy()  # It gets the strides that the floats would.
+    interleaved = not levels.flags.c_contiguous
+    if interleaved and not levels.transpose(1, 2, 0).flags.c_contiguous:
         return None
-    levels = image.clone().numpy()  # It gets the strides that the floats would.
-    if levels.flags.c_contiguous:
-        return defer(Floats(levels, steps))
-    return defer(Floats(levels, steps, True)) if levels.transpose(1, 2, 0).flags.c_contiguous else None
+    return defer(Floats(levels, steps, interleaved), type(image))
 
 
-def _normalize(image: Any, mean: Any, std: Any, inplace: Any = False) -> torch.Tensor | None:
-    floats = untouched(image) if type(image) is DeferredTensor else None
+def _normalize(
+    image: Any, mean: Any, std: Any, inplace: Any = False, kinds: _Kinds = _PLAIN
+) -> torch.Tensor | None:
+    floats = untouched(image) if type(image) in kinds else None
     if floats is None or floats.touched:
         return None
     means, stds = (_numbers(values, floats.levels.shape[-3]) for values in (mean, std))
@@ -85,7 +118,7 @@ def _normalize(image: Any, mean: Any, std: Any, inplace: Any = False) -> torch.T
     if inplace:
         floats.steps += steps
         return image  # type: ignore[no-any-return]
-    return defer(dataclasses.replace(floats, steps=floats.steps + steps))
+    return defer(dataclasses.replace(floats, steps=floats.steps + steps), image.kind)
 
 
 def _numbers(values: Any, channels: int) -> tuple[float, ...] | None:

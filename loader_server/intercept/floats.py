@@ -12,19 +12,22 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.utils.dlpack
 from numpy.typing import NDArray
 
 from loader_client.deliver.floats import rebuild_batch, rebuild_image
 from loader_client.deliver.lookalikes import stack_keeps_tv_tensors
 from loader_protocol.samples import Finish, Step
-from loader_server.intercept.patching import Function, divert
+from loader_server.intercept.patching import Function, divert, rebind
 from loader_server.intercept.session import current
 from loader_server.sample.field import split_planes
 
 Levels = NDArray[np.uint8]
 
-CAN_DEFER = hasattr(torch.Tensor, "_make_wrapper_subclass") and hasattr(torch._C, "_swap_tensor_impl")
-"""Neither is public. `torch.utils.swap_tensors` is, but it refuses a tensor that has a weak reference."""
+CAN_DEFER = hasattr(torch.Tensor, "_make_wrapper_subclass") and all(
+    hasattr(torch._C, name) for name in ("_swap_tensor_impl", "_set_throw_on_mutable_data_ptr")
+)
+"""None is public. `torch.utils.swap_tensors` is, but it refuses a tensor that has a weak reference."""
 
 _CPU = torch.device("cpu")
 _METADATA = {
@@ -130,6 +133,7 @@ def install() -> None:
     from torch.utils.data._utils import collate
 
     divert(collate.collate_tensor_fn, _collate)
+    rebind(torch.utils.dlpack, "to_dlpack", _to_dlpack)
 
 
 def defer(floats: Floats, kind: type[torch.Tensor] = torch.Tensor) -> torch.Tensor:
@@ -138,6 +142,7 @@ def defer(floats: Floats, kind: type[torch.Tensor] = torch.Tensor) -> torch.Tens
     tensor: Any = torch.Tensor._make_wrapper_subclass(
         _deferred(kind), floats.levels.shape, floats.strides, dtype=torch.float32, device=_CPU
     )
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # C code would get a null pointer.
     tensor._floats = floats
     return tensor  # type: ignore[no-any-return]
 
@@ -203,6 +208,12 @@ def reduce_deferred(value: object) -> Any:
 def _collate(original: Function, batch: Sequence[Any], **options: Any) -> Any:
     """In a worker, torch would make the floats in shared memory."""
     return torch.stack(list(batch)) if any(map(untouched, batch)) else original(batch, **options)
+
+
+def _to_dlpack(original: Function, *args: Any, **kwargs: Any) -> Any:
+    """It reads the tensor's memory without asking the tensor."""
+    make_real([*args, *kwargs.values()])
+    return original(*args, **kwargs)
 
 
 def _stack(tensors: Sequence[torch.Tensor], dim: object = 0, **options: object) -> torch.Tensor | None:

@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from PIL import Image, ImageEnhance, ImageFilter
 
-from loader_server.intercept.image import as_lazy, from_lazy
+from loader_server.intercept.image import as_lazy, from_lazy, pending_of
 from loader_server.intercept.kernels import pair, speed_up, within
 from loader_server.intercept.patching import Function, divert
 from loader_server.intercept.session import current
@@ -25,7 +25,7 @@ _FILTERS: dict[int, WarpFilter] = {Image.Resampling.BILINEAR: "bilinear", Image.
 _WIDEST_BLUR = 20
 """Pillow's time does not grow with the radius, and OpenCV's does."""
 MOST_FACTOR = 2
-"""Beyond it, a blend would more than keep the one level by which the grey or smooth image may differ."""
+"""Beyond it, a blend would magnify the one level by which the grey or smooth image may differ."""
 
 
 def install() -> None:
@@ -49,7 +49,7 @@ def _start_enhancer(original: Function, self: Any, image: Any) -> None:
     fits = current.optimize == "auto" and type(self) in _ENHANCERS and isinstance(image, Image.Image)
     is_own_grey = fits and image.mode == "L" and type(self) is ImageEnhance.Color
     if fits and not is_own_grey and (lazy := as_lazy(image)):
-        self.image, self._source = image, lazy.computed()
+        self.image, self._source, self._pending = image, lazy, pending_of(image)
     else:
         original(self, image)
 
@@ -66,10 +66,12 @@ def _degenerate(self: Any, name: str) -> Any:
 def _enhance(self: Any, factor: Any) -> Image.Image | None:
     if "_source" not in vars(self) or "degenerate" in vars(self) or not within(factor, 0, MOST_FACTOR):
         return None
-    source, now = self._source, as_lazy(self.image)
+    source = self._source = self._source.computed()
     pixels = source.pixels()
-    if now is None or not np.array_equal(pixels, now.pixels()):  # It has been edited since.
-        return None
+    if self._pending is None or self._pending is not pending_of(self.image):  # It may have been edited since.
+        now = as_lazy(self.image)
+        if now is None or not np.array_equal(pixels, now.pixels()):
+            return None
     result = from_lazy(source.with_pixels(_ENHANCERS[type(self)](pixels, factor)), self.image)
     if isinstance(self, ImageEnhance.Brightness | ImageEnhance.Contrast):
         result.info = {}  # Pillow takes it from `degenerate`.

@@ -72,6 +72,8 @@ def _blend(name: str, *args: Any, **named: Any) -> _Result:
     image, factor = args[0], named.get(f"{name}_factor", args[-1])
     if not (_is_image(image, torch.uint8) and len(image) == 3 and within(factor, 0, MOST_FACTOR)):
         return None
+    if isinstance(factor, int):  # torchvision would multiply in uint8, and wrap around.
+        return None
     return _on_tensor(image, _is_interleaved(image), getattr(tones, name), factor)
 
 

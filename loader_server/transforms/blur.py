@@ -22,6 +22,8 @@ from loader_server.transforms.transform import (
 
 _REACH = 3.3
 """Sigmas. All that lies further out weighs a thousandth, a quarter of a level."""
+_TIE = -1e-4
+"""With a round radius many sums end in a half, which Pillow's truncated weights mostly take down."""
 
 
 def _odd(sides: tuple[int, ...]) -> tuple[int, ...]:
@@ -62,7 +64,7 @@ def three_boxes(pixels: Array, sigmas: Sequence[float]) -> Array:
     across, down = map(_box, sigmas)
     same = np.ones(1, np.float32)
     for kernels in [(across, same)] * 3 + [(same, down)] * 3:
-        pixels = cv2.sepFilter2D(pixels, -1, *kernels, borderType=cv2.BORDER_REPLICATE)
+        pixels = cv2.sepFilter2D(pixels, -1, *kernels, delta=_TIE, borderType=cv2.BORDER_REPLICATE)
     return pixels
 
 

@@ -3,12 +3,14 @@
 import functools
 import io
 import os
+import random
 import sys
 import time
 import traceback
 import warnings
 
 import numpy as np
+import torch
 from PIL import Image, PngImagePlugin
 
 from loader_protocol.report import CacheReport
@@ -27,6 +29,7 @@ def installed(test):
             return
         try:
             warnings.simplefilter("ignore")
+            torch.set_num_threads(1)  # The parent's threads are not here.
             session.install()
             test(*args, **kwargs)
             os._exit(0)
@@ -51,6 +54,23 @@ def outcome(call, *args):
         return call(*args)
     except Exception as error:
         return type(error), str(error).partition("<")[0]
+
+
+def run(optimize, function, *arguments, seed=0):
+    """The result or the type of the error, the state of the generators after it, and what was sped up."""
+    random.seed(seed), np.random.seed(seed), torch.default_generator.manual_seed(seed)
+    session.install()
+    session.sped_up.clear()
+    try:
+        with optimized(optimize):
+            result = function(*arguments)
+    except Exception as error:
+        result = type(error)
+    return result, (random.random(), np.random.random(), torch.rand(1).item()), set(session.sped_up)
+
+
+def strides(tensor):
+    return [stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
 
 
 def settle():

@@ -2,7 +2,6 @@ import copy
 import io
 import pickle
 import random
-import warnings
 import weakref
 from unittest import mock
 
@@ -20,7 +19,7 @@ from loader_protocol.samples import Step
 from loader_server.intercept import floats
 from loader_server.intercept.floats import Floats, defer, reduce_deferred, untouched
 from tests.client.batches import deliver, sent
-from tests.intercept.installed import run, strides, with_stand_ins
+from tests.intercept.stand_ins import installed, run, strides
 from tests.kit import MEAN, STD, picture
 
 
@@ -91,6 +90,17 @@ OPERATIONS = [
     lambda x, y: torch.tensor(x),
     lambda x, y: torch.as_tensor(x, dtype=torch.float64),
     lambda x, y: torch.from_dlpack(x),
+    lambda x, y: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x)),
+    lambda x, y: torch.Tensor(x),
+    lambda x, y: torch.FloatTensor(x).mul_(2),
+    lambda x, y: torch.autograd.Variable(x) + 1,
+    lambda x, y: torch.nn.Parameter(x).detach(),
+    lambda x, y: (isinstance(x, torch.FloatTensor), x.type()),
+    lambda x, y: np.array([x, y]),
+    lambda x, y: torch.zeros(2, 3, 4, 5).copy_(x),
+    lambda x, y: v2.Normalize(MEAN, STD)(x),
+    lambda x, y: v2.Normalize(MEAN, STD, inplace=True)(x, y),
+    lambda x, y: v2.ToDtype(torch.float32, scale=True)(v2.ToImage()(x)),
     lambda x, y: torch.stack([x, y]),
     lambda x, y: torch.stack([torch.stack([x, y]), torch.stack([y, x])]),
     lambda x, y: torch.stack((x, y), dim=1),
@@ -118,9 +128,8 @@ OPERATIONS = [
 ]
 
 
-@with_stand_ins
+@installed
 def test_random_operations_cannot_tell_a_deferred_tensor_from_a_real_one():
-    warnings.simplefilter("ignore")
     for seed in range(500):
         draw = random.Random(seed)
         kinds = [draw.choice([torch.Tensor, tv_tensors.Image]) for _ in range(2)]
@@ -172,7 +181,7 @@ def check_tail(transform, images):
             assert_same(ours, theirs, transform)
 
 
-@with_stand_ins
+@installed
 def test_float_tails_travel_as_uint8_and_arrive_as_torchvision_makes_them():
     images = [picture(40, 56, seed) for seed in range(8)]
     for tail in tails():
@@ -181,8 +190,9 @@ def test_float_tails_travel_as_uint8_and_arrive_as_torchvision_makes_them():
         check_tail(v1.Compose(tail), [image.convert("L") for image in images])
 
 
-@with_stand_ins
-def test_albumentations_is_deferred_only_where_a_tensor_follows_at_once():
+@installed
+def test_albumentations_is_deferred_only_where_a_tensor_follows_at_once(monkeypatch):
+    monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")
     import albumentations as A
     from albumentations.pytorch import ToTensorV2
 
@@ -206,7 +216,7 @@ def test_albumentations_is_deferred_only_where_a_tensor_follows_at_once():
         assert_same(ours, theirs, steps)
 
 
-@with_stand_ins
+@installed
 def test_a_later_edit_of_the_source_does_not_reach_the_floats():
     def edit_afterwards():
         image = picture(8, 8)
@@ -218,14 +228,14 @@ def test_a_later_edit_of_the_source_does_not_reach_the_floats():
     assert_same(run("auto", edit_afterwards)[0], run("none", edit_afterwards)[0])
 
 
-@with_stand_ins
+@installed
 def test_a_mask_gives_its_classes_back_under_auto():
     mask = np.arange(256, dtype=np.uint8).reshape(16, 16)
     arrived = pickle.loads(pickled(run("auto", v1.ToTensor(), mask)[0]))
     assert torch.equal(arrived[0], torch.from_numpy(mask) / 255)
 
 
-@with_stand_ins
+@installed
 def test_a_worker_collates_without_making_floats_or_shared_memory():
     samples = [twins(0)[1], *(twins(seed)[0] for seed in (1, 2))]
     with mock.patch("torch.utils.data.get_worker_info", return_value=object()):
@@ -235,10 +245,16 @@ def test_a_worker_collates_without_making_floats_or_shared_memory():
     assert not batch.is_shared()
 
 
-@with_stand_ins
+@installed
 def test_transforms_can_still_be_scripted():
     scripted = torch.jit.script(torch.nn.Sequential(v1.Normalize(MEAN, STD), v1.GaussianBlur(3, 1.0)))
     assert_same(*map(scripted, twins(0)))
+
+
+@installed
+def test_c_code_that_asks_for_the_memory_gets_an_error_and_no_null_pointer():
+    with torch._C.DisableTorchFunctionSubclass(), pytest.raises(RuntimeError, match="data pointer"):
+        twins(0)[0].data_ptr()
 
 
 def test_this_torch_can_defer_and_one_that_cannot_gives_the_same_floats(monkeypatch):

@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import numpy as np
@@ -9,7 +10,8 @@ from torchvision.transforms import functional as v1
 from torchvision.transforms.v2 import functional as v2
 
 from loader_server.transforms import tones
-from tests.intercept.installed import run, strides, with_stand_ins
+from loader_server.transforms.blur import three_boxes
+from tests.intercept.stand_ins import installed, run, strides
 from tests.kit import picture
 
 
@@ -114,7 +116,7 @@ def compared(value):
 
 
 @pytest.mark.parametrize("case", [enhance, pillow_blur, transform, blend, hue, grey, blur, flip, resize])
-@with_stand_ins
+@installed
 def test_a_kernel_is_within_two_levels_under_auto_and_the_same_under_exact(case):
     hits = 0
     for seed in range(200):
@@ -135,3 +137,20 @@ def test_hue_is_within_a_level_of_pillows_for_any_colour():
     for turn in 0, 0.07, -0.31:
         theirs = np.array(v1.adjust_hue(Image.fromarray(colours), turn), int)
         assert abs(tones.hue(colours, turn) - theirs).max() <= 1
+
+
+@pytest.mark.parametrize("radius", [0.25, 0.5, 1, 2, 3])
+def test_pillows_blur_is_within_two_levels_where_a_pattern_repeats_a_tie(radius):
+    draw = np.random.default_rng(0)
+    for levels, height, width in itertools.product(
+        ([0, 255], range(4), range(256)), (1, 2, 3, 4), (1, 2, 3, 6)
+    ):
+        pixels = np.tile(draw.choice(levels, (height, width, 3)), (12, 12, 1)).astype(np.uint8)
+        theirs = np.array(Image.fromarray(pixels).filter(ImageFilter.GaussianBlur(radius)), int)
+        assert abs(three_boxes(pixels, (radius, radius)) - theirs).max() <= 2
+
+
+@installed
+def test_a_whole_factor_is_left_to_torchvision():
+    tensor = v1.pil_to_tensor(picture(8, 8))
+    assert torch.equal(*(run(optimize, v2.adjust_brightness, tensor, 2)[0] for optimize in ("auto", "none")))
