@@ -36,5 +36,12 @@ def rebind(library: types.ModuleType, name: str, stand_in: Function) -> None:
             setattr(module, name, replacement)
 
 
+def diverted_call(frame: types.FrameType) -> tuple[types.CodeType, tuple[Any, ...]] | None:
+    """The code that this frame runs in place of, and the arguments, if it is that of a diverted function."""
+    if frame.f_code is not _diverted.__code__:
+        return None
+    return frame.f_locals["_stand_in"].args[0].__code__, frame.f_locals["args"]
+
+
 def _diverted(*args: Any, _stand_in: Function, **kwargs: Any) -> Any:
     return _stand_in(*args, **kwargs)

@@ -16,6 +16,7 @@ from typing import Any
 
 from loader_protocol.generators import is_installed
 from loader_protocol.report import DECODING, LOADER, RESIZING, Profile
+from loader_server.intercept.patching import diverted_call
 from loader_server.intercept.session import sped_up
 from loader_server.workers.messages import MAX_NAMES
 
@@ -62,14 +63,16 @@ class _Tracer:
         self._since, self._cpu, self._waits = time.perf_counter(), time.process_time(), _count_waits()
 
     def on_call(self, frame: FrameType, event: str, argument: object) -> Any:
-        code = frame.f_code
+        code, arguments = frame.f_code, None
+        if code.co_name == "_diverted":
+            code, arguments = diverted_call(frame) or (code, None)
         if (known := _names.get(id(code))) is None:
             known = _names[id(code)] = _function_name(code, str(frame.f_globals.get("__name__"))), code
         name = known[0]
         if not name:
             return None
         if name in _METHODS:
-            kind: type = type(frame.f_locals.get(code.co_varnames[0]))
+            kind: type = type(arguments[0] if arguments else frame.f_locals.get(code.co_varnames[0]))
             if not (name := _method_name(kind, name)):
                 return None
         self.charge()

@@ -85,6 +85,24 @@ def test_an_image_of_any_type_in_any_place(form, wrap, find):
     assert torch.equal(find(transformed(wrap(form(PHOTO)), [FLIP])), as_tensor(PHOTO).flip(-1))
 
 
+def test_floats_that_a_stand_in_has_deferred_are_transformed_too(module):
+    source = module(
+        """
+        from PIL import Image
+        from torchvision.transforms import ToTensor
+        def pixels(): return Image.fromarray(np.arange(60, dtype="u1").reshape(4, 5, 3))
+        class build:
+            def __len__(self): return 1
+            def __getitem__(self, index): return ToTensor()(pixels()), ToTensor()(pixels().convert("L"))
+    """,
+    )
+    sections = [
+        {"source": source | {"optimize": each, "parts": {1: "mask"}}, "transforms": [FLIP]}
+        for each in ("none", "exact")
+    ]
+    torch.testing.assert_close(*(InProcess(section).samples() for section in sections), rtol=0, atol=0)
+
+
 def test_floats_go_on_from_where_the_dataset_left_them():
     image = as_tensor(PHOTO) / 255
     expected = v2.Normalize(**NORMALIZE["Normalize"])(image.flip(-1))

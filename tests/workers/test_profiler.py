@@ -15,6 +15,7 @@ from torchvision.transforms import v2
 
 from loader_client import RemoteDataset
 from loader_protocol.report import LOADER, Profile
+from loader_server.intercept.patching import divert
 from loader_server.intercept.session import sped_up
 from loader_server.server.profiles import ProfileTotals
 from loader_server.workers import profiler
@@ -77,6 +78,16 @@ def test_a_pause_counts_only_if_the_function_chose_to_wait(fake_clock, monkeypat
     with profiling(True) as profile:
         my_augment(None)
     assert profile.seconds["my_augment"] == seconds
+
+
+def test_a_function_with_a_stand_in_keeps_its_name(fake_clock):
+    class Blur:
+        def __call__(self): ...
+
+    divert(Blur.__call__, lambda original, self: clock.__setitem__(0, clock[0] + 2))
+    with profiling(True) as profile:
+        Blur()()
+    assert profile.seconds == {"Blur": 2, LOADER: 0}
 
 
 def test_tracing_changes_no_draw_and_leaves_nothing_behind():
