@@ -18,6 +18,7 @@ from loader_server.intercept.cached import (
     key_of,
 )
 from loader_server.intercept.session import current, sped_up
+from loader_server.runtime.inputs.reads import note_unread
 from loader_server.sample.reader import Pixels
 
 _LAYOUT = struct.Struct("<8sq3q3q")
@@ -30,10 +31,11 @@ def decoded(name: str, source: Any, flags: object, decode: Callable[[], Any]) ->
     if not (is_active() and current.cache):
         return decode()
     identity: object = None
-    if isinstance(source, str | os.PathLike):
+    size = 0
+    if isinstance(source, str | os.PathLike) and os.path.isfile(source):  # Opening a pipe disturbs its writer.
         try:  # Opening it shows what the sample depends on, and that it may be read.
-            with open(source, "rb", buffering=0, opener=_only_a_file) as file:
-                identity = file_identity(file)
+            with open(source, "rb", buffering=0) as file:
+                identity, size = file_identity(file), os.fstat(file.fileno()).st_size
         except (OSError, ValueError):
             pass
     elif isinstance(source, np.ndarray) and source.dtype == np.uint8 and source.flags.c_contiguous:
@@ -44,6 +46,7 @@ def decoded(name: str, source: Any, flags: object, decode: Callable[[], Any]) ->
     if (found := find_bytes(key, _unpack)) is not None:
         current.counts.hits += 1
         sped_up[name] += 1
+        note_unread(size)
         return found
     current.counts.misses += 1
     settled = isinstance(source, np.ndarray) or is_settled(file)
@@ -56,12 +59,6 @@ def decoded(name: str, source: Any, flags: object, decode: Callable[[], Any]) ->
             layout = _LAYOUT.pack(array.dtype.str.encode(), array.ndim, *axes)
             keep_bytes(key, layout, in_memory.reshape(-1).view(np.uint8).data)
     return array
-
-
-def _only_a_file(path: str, flags: int) -> int:
-    if not os.path.isfile(path):  # Opening a pipe would disturb its writer.
-        raise OSError
-    return os.open(path, flags)
 
 
 def _unpack(packed: Pixels) -> NDArray[Any]:

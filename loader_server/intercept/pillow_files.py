@@ -34,6 +34,7 @@ from loader_server.intercept.cached import (
 )
 from loader_server.intercept.image import CHANNELS, Pending, blank, make_lazy
 from loader_server.intercept.session import current, sped_up
+from loader_server.runtime.inputs.reads import note_unread
 from loader_server.sample.image import LazyImage
 from loader_server.sample.reader import Decoded, ImageReader, Pixels, Region
 
@@ -59,6 +60,8 @@ def load_lazily(image: Any) -> bool:
     make: ImageReader | Callable[[], ImageReader]
     if tail is not None:
         name = file.name if version else ""
+        if version:
+            note_unread(os.fstat(file.fileno()).st_size - getattr(file, "raw", file).tell())
         make = lambda: _open(data or _read_again(name, version), layout)  # noqa: E731
     else:
         key = key if not version or is_settled(file) else None

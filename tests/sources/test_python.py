@@ -12,7 +12,9 @@ import loader_server
 from loader_client import LoaderError, RemoteDataset
 from loader_protocol.generators import set_global_seeds
 from loader_server.errors import ServerError
-from tests.kit import InProcess
+from loader_server.pipeline.keys import Keys
+from loader_server.pipeline.results import Failure
+from tests.kit import InProcess, picture
 from tests.sources import datasets_for_tests as datasets
 
 
@@ -269,3 +271,32 @@ def test_the_quick_seeding_is_that_of_the_libraries():
     ours = random.gauss(0, 1), np.random.randn(), torch.randn(1).item()
     random.seed(2**63 + 5), np.random.seed(6), torch.manual_seed(7)
     assert ours == (random.gauss(0, 1), np.random.randn(), torch.randn(1).item())
+
+
+@pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="the system does not count reads")
+@pytest.mark.parametrize("load", ["np.array(Image.open(self.photo))", "cv2.imread(self.photo)"])
+def test_an_image_from_the_cache_hides_no_file_that_c_code_reads(module, tmp_path, monkeypatch, load):
+    monkeypatch.setattr("loader_server.intercept.cached.is_being_written", lambda path: False)
+    picture(400, 400).save(tmp_path / "photo.jpg", quality=95)
+    (tmp_path / "table.bin").write_bytes(bytes(9000))
+    source = module(f"""
+        import ctypes, os, cv2
+        from PIL import Image
+        class build:
+            photo = "photo.jpg"
+            def __len__(self): return 2
+            def __getitem__(self, index):
+                if index:
+                    with open(ctypes.CDLL(None).open(b"table.bin", os.O_RDONLY), "rb") as unseen:
+                        unseen.read()
+                return {load}
+    """)
+    dataset = InProcess({"source": source}, memory=32 << 20).dataset
+
+    def is_vouched_for(index):
+        computation = dataset.compute(Keys(0, 0, np.array([index]), np.array([index])))
+        assert not isinstance(*computation.samples, Failure)
+        return computation.reads.are_current()
+
+    is_vouched_for(0), is_vouched_for(0)
+    assert dataset.decoder.counts.hits and [is_vouched_for(0), is_vouched_for(1)] == [True, False]

@@ -10,6 +10,13 @@ from loader_server.runtime.inputs.records import Version, file_version
 
 _OWN_READS = 1024
 """Bytes that asking for the count of bytes adds to it."""
+_unread = 0
+
+
+def note_unread(count: int) -> None:
+    """These bytes of an opened file came from a cache. Else they would hide as many that C code read unseen."""
+    global _unread
+    _unread += max(0, count)
 
 
 class Reads:
@@ -21,7 +28,7 @@ class Reads:
     @contextlib.contextmanager
     def tracking(self) -> Iterator[None]:
         """Code in C opens files unseen. That shows as more bytes read than the known files hold."""
-        known = _OWN_READS
+        known = _OWN_READS + _unread
 
         def hear(path: str, use: opens.Use) -> None:
             nonlocal known
@@ -35,7 +42,7 @@ class Reads:
         before = _bytes_read()
         with opens.listening(hear):
             yield
-        self._complete = before is not None and (_bytes_read() or 0) - before <= known
+        self._complete = before is not None and (_bytes_read() or 0) - before <= known - _unread
 
     def are_current(self) -> bool:
         return self._complete and all(file_version(path) == then for path, then in self._versions.items())
