@@ -32,7 +32,9 @@ def decoded(name: str, source: Any, flags: object, decode: Callable[[], Any]) ->
         return decode()
     identity: object = None
     size = 0
-    if isinstance(source, str | os.PathLike) and os.path.isfile(source):  # Opening a pipe disturbs its writer.
+    if isinstance(source, str | os.PathLike) and os.path.isfile(
+        source
+    ):  # Opening a pipe disturbs its writer.
         try:  # Opening it shows what the sample depends on, and that it may be read.
             with open(source, "rb", buffering=0) as file:
                 identity, size = file_identity(file), os.fstat(file.fileno()).st_size

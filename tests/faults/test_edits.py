@@ -47,14 +47,15 @@ def paint(root, level, names=range(40)):
         (root / "new").replace(path)
 
 
-def python(factory, **kwargs):
-    return {"source": {"type": "python", "factory": f"edited_data:{factory}", "kwargs": kwargs}}
+def python(factory, optimize="auto", **kwargs):
+    source = {"type": "python", "factory": f"edited_data:{factory}", "kwargs": kwargs, "optimize": optimize}
+    return {"source": source}
 
 
 DATASETS = {
     "folder": {"source": {"type": "image_folder", "root": "photos"}},
     "pillow": python("Photos", reader="pillow"),
-    "cv2": python("Photos", reader="cv2"),
+    "cv2": python("Photos", "none", reader="cv2"),  # The stand-in would show which file it opens.
 }
 
 
