@@ -13,6 +13,8 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
+import loader_server
+from loader_client import RemoteDataset
 from loader_client.deliver.floats import floats_in
 from loader_client.deliver.placement import Placement
 from loader_protocol.samples import Step
@@ -20,7 +22,7 @@ from loader_server.intercept import floats
 from loader_server.intercept.floats import Floats, defer, reduce_deferred, untouched
 from tests.client.batches import deliver, sent
 from tests.intercept.stand_ins import installed, run, strides
-from tests.kit import MEAN, STD, picture
+from tests.kit import MEAN, STD, one_dataset, picture
 
 
 def pickled(value):
@@ -291,3 +293,31 @@ def test_samples_of_a_source_may_differ_in_how_they_became_floats(device):
 
     ours, theirs = deliver(samples(0), device=device), default_collate(samples(1))
     assert_same([tensor.cpu() for tensor in ours.values()], list(theirs.values()))
+
+
+class Erased(torch.utils.data.Dataset):
+    def __init__(self):
+        tail = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD), v2.RandomErasing(0.25)]
+        self.transform = v2.Compose([v2.ToImage(), *tail])
+
+    def __len__(self):
+        return 32
+
+    def __getitem__(self, index):
+        torch.manual_seed(index)
+        image = self.transform(picture(96, 96, index))
+        return image, bool(untouched(image))
+
+
+@pytest.mark.parametrize("way", ["DataLoader", "source"])
+def test_partly_erased_batches_arrive_bit_for_bit_from_real_workers(way, serve):
+    if way == "DataLoader":
+        batches = list(loader_server.DataLoader(Erased(), 16, num_workers=1, optimize="exact"))
+    else:
+        source = {"type": "python", "factory": f"{__name__}:Erased", "optimize": "exact"}
+        with RemoteDataset(serve(one_dataset({"source": source})).address, "train", batch_size=16) as data:
+            batches = list(data)
+    with torch.random.fork_rng([]):
+        theirs = [images for images, _ in torch.utils.data.DataLoader(Erased(), 16)]
+    assert_same([images for images, _ in batches], theirs)
+    assert all(0 < deferred.sum() < 16 for _, deferred in batches)
