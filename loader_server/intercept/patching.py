@@ -40,7 +40,7 @@ def diverted_call(frame: types.FrameType) -> tuple[types.CodeType, tuple[Any, ..
     """The code that this frame runs in place of, and the arguments, if it is that of a diverted function."""
     if frame.f_code is not _diverted.__code__:
         return None
-    return frame.f_locals["_stand_in"].args[0].__code__, frame.f_locals["args"]
+    return frame.f_locals["_stand_in"].args[-1].__code__, frame.f_locals["args"]
 
 
 def _diverted(*args: Any, _stand_in: Function, **kwargs: Any) -> Any:

@@ -63,18 +63,12 @@ class _Tracer:
         self._since, self._cpu, self._waits = time.perf_counter(), time.process_time(), _count_waits()
 
     def on_call(self, frame: FrameType, event: str, argument: object) -> Any:
-        code, arguments = frame.f_code, None
-        if code.co_name == "_diverted":
-            code, arguments = diverted_call(frame) or (code, None)
-        if (known := _names.get(id(code))) is None:
-            known = _names[id(code)] = _function_name(code, str(frame.f_globals.get("__name__"))), code
-        name = known[0]
+        try:
+            name = _frame_name(frame)
+        except Exception:  # It would surface in the user's code, whose classes may be odd in any way.
+            return None
         if not name:
             return None
-        if name in _METHODS:
-            kind: type = type(arguments[0] if arguments else frame.f_locals.get(code.co_varnames[0]))
-            if not (name := _method_name(kind, name)):
-                return None
         self.charge()
         self._stack.append(name)
         frame.f_trace_lines = False
@@ -104,6 +98,18 @@ def _count_waits() -> int:
 
 _names: dict[int, tuple[str, CodeType]] = {}
 """By id, since code is slow to hash. Holding the code keeps its id its own."""
+
+
+def _frame_name(frame: FrameType) -> str:
+    code, arguments = frame.f_code, None
+    if code.co_name == "_diverted":
+        code, arguments = diverted_call(frame) or (code, None)
+    if (known := _names.get(id(code))) is None:
+        known = _names[id(code)] = _function_name(code, str(frame.f_globals.get("__name__"))), code
+    if (name := known[0]) not in _METHODS:
+        return name
+    kind: type = type(arguments[0] if arguments else frame.f_locals.get(code.co_varnames[0]))
+    return _method_name(kind, name)
 
 
 def _function_name(code: CodeType, module: str) -> str:

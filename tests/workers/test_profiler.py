@@ -1,3 +1,4 @@
+import functools
 import itertools
 import logging
 import random
@@ -84,10 +85,22 @@ def test_a_function_with_a_stand_in_keeps_its_name(fake_clock):
     class Blur:
         def __call__(self): ...
 
-    divert(Blur.__call__, lambda original, self: clock.__setitem__(0, clock[0] + 2))
+    divert(
+        Blur.__call__,
+        functools.partial(lambda time, original, self: clock.__setitem__(0, time), clock[0] + 2),
+    )
     with profiling(True) as profile:
         Blur()()
     assert profile.seconds == {"Blur": 2, LOADER: 0}
+
+
+def test_a_class_that_cannot_be_named_still_runs():
+    class Unhashable(type):
+        __hash__ = None
+
+    with profiling(True) as profile:
+        assert Unhashable("Odd", (), {"forward": Noise.__call__})().forward(5) == 5
+    assert profile.seconds.keys() == {LOADER}
 
 
 def test_tracing_changes_no_draw_and_leaves_nothing_behind():
