@@ -16,6 +16,7 @@ from loader_server.intercept.cached import (
     is_settled,
     keep_bytes,
     key_of,
+    open_regular,
 )
 from loader_server.intercept.session import current, sped_up
 from loader_server.runtime.inputs.reads import note_unread
@@ -30,21 +31,16 @@ def decoded(name: str, source: Any, flags: object, decode: Callable[[], Any]) ->
     """`source` is a path or an array of bytes. `flags` has the library's version, and whatever else counts."""
     if not (is_active() and current.cache):
         return decode()
-    identity: object = None
-    size = 0
-    if isinstance(source, str | os.PathLike) and os.path.isfile(
-        source
-    ):  # Opening a pipe disturbs its writer.
-        try:  # Opening it shows what the sample depends on, and that it may be read.
-            with open(source, "rb", buffering=0) as file:
+    identity, size = None, 0
+    if isinstance(source, str | os.PathLike):
+        if file := open_regular(source):
+            with file:
                 identity, size = file_identity(file), os.fstat(file.fileno()).st_size
-        except (OSError, ValueError):
-            pass
     elif isinstance(source, np.ndarray) and source.dtype == np.uint8 and source.flags.c_contiguous:
         identity = source.size and bytes_identity(source.reshape(-1).data)
     if not identity:
         return decode()
-    key = key_of(name, identity, flags)
+    key = key_of(identity, (name, flags))
     if (found := find_bytes(key, _unpack)) is not None:
         current.counts.hits += 1
         sped_up[name] += 1

@@ -16,6 +16,7 @@ import xxhash
 from loader_server.cache.entries import Key
 from loader_server.cache.pixels import PixelCache
 from loader_server.intercept.session import current
+from loader_server.runtime.inputs.reads import note_unread
 from loader_server.runtime.inputs.records import is_being_written, local_version
 from loader_server.sample.reader import Decoded, DecodedOnce, ImageReader, Pixels, Region, cut
 
@@ -51,20 +52,39 @@ def is_active() -> bool:
     return current.optimize != "none" and not inside.depth
 
 
-def key_of(*parts: object) -> Key:
-    low, high = _WORDS.unpack(xxhash.xxh3_128_digest(repr(parts).encode()))
-    return low, high
+def key_of(identity: int, decoder: object) -> Key:
+    """`decoder` stands for the library, its version and its flags."""
+    return step_key(divmod(identity, 1 << 64), decoder)
 
 
-def file_identity(file: Any) -> bytes | None:
-    """The version of an ordinary open file that has a name."""
+def step_key(key: Key, step: object) -> Key:
+    """For what a step makes of the entry with this key."""
+    return divmod(xxhash.xxh3_128_intdigest(_WORDS.pack(*key) + repr(step).encode()), 1 << 64)
+
+
+def open_regular(path: Any) -> io.BufferedReader | None:
+    """Python's own `open` also shows what a sample depends on. Opening a pipe would disturb its writer."""
+    try:
+        return open(path, "rb") if os.path.isfile(path) else None
+    except OSError:
+        return None
+
+
+def file_identity(file: Any) -> int | None:
+    """A hash of the version of an ordinary open file that has a name."""
     raw = file.raw if type(file) is io.BufferedReader else file
     if type(raw) is not io.FileIO or isinstance(raw.name, int):
         return None
     status = os.fstat(raw.fileno())
     if not (stat.S_ISREG(status.st_mode) and status.st_nlink):
         return None
-    return local_version(raw.name if os.path.isabs(raw.name) else os.path.abspath(raw.name), status)
+    name = os.fsdecode(raw.name)
+    return xxhash.xxh3_128_intdigest(local_version(name if name[0] == "/" else os.path.abspath(name), status))
+
+
+def leave_unread(file: Any) -> None:
+    """Say that the rest of an ordinary file will not be read, since the cache answers for it."""
+    note_unread(os.fstat(file.fileno()).st_size - getattr(file, "raw", file).tell())
 
 
 def is_settled(file: Any) -> bool:

@@ -50,6 +50,13 @@ def pending_of(image: Image.Image) -> Pending | None:
     return pending
 
 
+def loaded(image: Image.Image) -> Pending | None:
+    """For methods that begin with `load`."""
+    if image.__dict__.get("tile") or image.palette:
+        image.load()
+    return pending_of(image)
+
+
 def make_lazy(image: Any, pending: Pending) -> None:
     """Also does what `load` does to a palette."""
     if image.palette and image.palette.dirty:
@@ -114,8 +121,7 @@ def as_lazy(image: Image.Image) -> LazyImage | None:
     """The pixels of an RGB or L image. They are never a view of the cache."""
     if image.mode not in ("RGB", "L") or 0 in image.size:
         return None
-    image.load()
-    if pending := pending_of(image):
+    if pending := loaded(image):
         return LazyImage.of(_Copies(pending)) if pending.source else pending.lazy
     return LazyImage.of(Decoded(to_pixels(image)))
 

@@ -1,24 +1,27 @@
-"""Loads a JPEG or PNG that Pillow has opened, without decoding it where that can wait.
+"""Opens and loads a JPEG or PNG for Pillow, without decoding it where that can wait.
 
 Pillow must raise for a damaged file here, and not where the pixels are used. So decoding waits only for a file
 that the cache knows to be sound, or a JPEG in which nothing can be fatal. Any other failure is left to Pillow.
 """
 
+import contextlib
 import io
+import marshal
 import os
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import PIL
-from PIL import features
+from PIL import Image, ImageFile, features
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.MpoImagePlugin import MpoImageFile
 from PIL.PngImagePlugin import PngImageFile
 
+from loader_server.cache.entries import Key
 from loader_server.decode.jpeg import Jpeg, check_header
-from loader_server.decode.jpeg_header import read_header
+from loader_server.decode.jpeg_header import START, read_header
 from loader_server.decode.self_check import check_window_decoder
 from loader_server.decode.whole import decoding, open_image, stored_values
 from loader_server.errors import BadSample
@@ -28,56 +31,133 @@ from loader_server.intercept.cached import (
     file_identity,
     find_bytes,
     inside,
+    is_active,
     is_settled,
     keep_bytes,
     key_of,
+    leave_unread,
+    open_regular,
+    step_key,
 )
 from loader_server.intercept.image import CHANNELS, Pending, blank, make_lazy
+from loader_server.intercept.patching import Function
 from loader_server.intercept.session import current, sped_up
-from loader_server.runtime.inputs.reads import note_unread
 from loader_server.sample.image import LazyImage
 from loader_server.sample.reader import Decoded, ImageReader, Pixels, Region
 
-_LIBRARY = f"Pillow {PIL.__version__} {features.version('libjpeg_turbo') or features.version('jpg')}"
+_LIBRARY = f"Pillow {PIL.__version__} {features.version('libjpeg_turbo')} {marshal.version}"
+_WEBP = features.version("webp")
+_JPEG, _PNG = b"J", b"P"
 _CHUNK = struct.Struct(">I4s")
 _CRC_BYTES = 4
 _RESTARTS, _END = range(0xD0, 0xD8), 0xD9
 
 
+class _Opened(NamedTuple):
+    """What `Image.open` leaves on an image for `load`."""
+
+    layout: tuple[Any, ...]
+    version: int | None
+    data: bytes | None
+    """The contents, for a file in memory."""
+    key: Key | None
+    note: bytes | None
+    """The cache has one for each file that was sound: a JPEG's attributes, or what follows a PNG's pixels."""
+    attributes: bytes = b""
+
+
+def open_file(original: Function, fp: Any, *args: Any, **kwargs: Any) -> Any:
+    """`Image.open`. A JPEG's header is slow to parse, so its attributes come from the cache."""
+    if not is_active():
+        return original(fp, *args, **kwargs)
+    by_name = isinstance(fp, str | bytes | os.PathLike)
+    file = open_regular(fp) if by_name else fp
+    version, data, key, note = _identify(file, read=type(file) is io.BytesIO)
+    image: Any
+    if note and note.startswith(_JPEG) and args in ((), ("r",)) and not kwargs:
+        image = JpegImageFile.__new__(JpegImageFile)
+        image.__dict__ = marshal.loads(note[len(_JPEG) :])
+        image.tile = [ImageFile._Tile(*image.tile)]
+        image.fp, image.filename, image._exclusive_fp = file, os.fspath(fp) if by_name else "", by_name
+        Image._decompression_bomb_check(image.size)
+    else:
+        if by_name and file:  # Pillow opens it for itself.
+            leave_unread(file)
+            file.close()
+        image = original(fp, *args, **kwargs)
+        if by_name and version and version != file_identity(getattr(image, "fp", None)):
+            return image
+    if type(image) in (JpegImageFile, MpoImageFile, PngImageFile) and len(image.tile) == 1:
+        attributes = _attributes(image) if current.cache and not note else b""
+        image._opened = _Opened(_layout(image), version, data, key, note, attributes)
+    elif key and _is_still_webp(image) and (data or is_settled(file)):
+        image._decoder = _CachedWebP(image._decoder, key)
+    return image
+
+
+def _is_still_webp(image: Any) -> bool:
+    return type(image).__module__ == "PIL.WebPImagePlugin" and not image.is_animated
+
+
+def _identify(file: Any, read: bool) -> tuple[int | None, bytes | None, Key | None, bytes | None]:
+    if getattr(file, "closed", False):
+        return None, None, None, None
+    version = file_identity(file)
+    data = _whole(file) if read and not version else None
+    identity = version or (bytes_identity(data) if data else None)
+    key = key_of(identity, _LIBRARY) if identity else None
+    return version, data, key, find_bytes(step_key(key, "note"), bytes) if key else None
+
+
+def _layout(image: Any) -> tuple[Any, ...]:
+    """It changes with `draft` and `seek`, and when people edit a tile to decode a part of a file."""
+    return image.mode, image.size, tuple(image.tile), image.decoderconfig
+
+
+def _attributes(image: Any) -> bytes:
+    if type(image) is JpegImageFile:
+        with contextlib.suppress(ValueError):  # Some resolutions have a class of their own.
+            return _JPEG + marshal.dumps(vars(image) | {"fp": None, "_exif": None, "tile": (*image.tile[0],)})
+    return b""
+
+
 def load_lazily(image: Any) -> bool:
     """Leaves the image as Pillow's `load` would, or else untouched."""
-    file = image.fp
-    if not _is_untouched(image) or not file or getattr(file, "closed", False):
+    file, opened = image.fp, image.__dict__.pop("_opened", None)
+    if not (opened and file and opened.layout == _layout(image) and image.mode in CHANNELS):
         return False
-    version = file_identity(file)
-    data = None if version else _whole(file)
-    identity = version or bytes_identity(data)
-    # People edit a tile to decode a part of a file.
-    layout = type(image), image.mode, image.size, tuple(image.tile[0])
-    key = key_of(_LIBRARY, identity, layout) if identity else None
-    # Whatever is kept under this key says that the file is sound.
-    tail = find_bytes(key_of(key), bytes) if key else None
+    is_png = image.format == "PNG"
+    if (
+        getattr(file, "closed", False)
+        or image._im is not None
+        or (is_png and image.png.im_n_frames is not None)
+    ):
+        return False
+    _, version, data, key, note, attributes = opened
+    if not version and (data is None or data != _whole(file)):
+        (version, data, key, note), attributes = _identify(file, read=True), b""
     make: ImageReader | Callable[[], ImageReader]
-    if tail is not None:
-        name = file.name if version else ""
+    if note:
         if version:
-            note_unread(os.fstat(file.fileno()).st_size - getattr(file, "raw", file).tell())
-        make = lambda: _open(data or _read_again(name, version), layout)  # noqa: E731
+            leave_unread(file)
+        name, mode = file.name if version else "", image.mode
+        make = lambda: _open(data or _read_again(name, version), mode)  # noqa: E731
     else:
         key = key if not version or is_settled(file) else None
         data = data or _whole(file)
         try:
-            tail, reader = _after_pixels(data) if type(image) is PngImageFile else b"-", _open(data, layout)
+            note, make = _PNG + _after_pixels(data) if is_png else attributes or b"-", _open(data, image.mode)
         except Exception:
             return False
-        make = reader
+        if (make.width, make.height) != image.size:
+            return False
         if key:
-            keep_bytes(key_of(key), tail)
+            keep_bytes(step_key(key, "note"), note)
     source = CachedImage(key, image.height, image.width, make)
     image.tile, image.readonly, image.map = [], 0, None
     make_lazy(image, Pending(LazyImage.of(source), blank(image.mode), source, key))
-    if image.format == "PNG":  # Text and EXIF may follow the pixels.
-        image.fp = image.png.fp = io.BytesIO(tail)
+    if is_png:  # Text and EXIF may follow the pixels.
+        image.fp = image.png.fp = io.BytesIO(note[len(_PNG) :])
         image._PngImageFile__idat = 0
         image.load_end()
     if image._exclusive_fp and image._close_exclusive_fp_after_loading:
@@ -87,21 +167,14 @@ def load_lazily(image: Any) -> bool:
     return True
 
 
-def _is_untouched(image: Any) -> bool:
-    """One frame of a known kind, with no `draft` and no buffer to decode into."""
-    kind = type(image)
-    known = kind is JpegImageFile or (kind is MpoImageFile and not image.tell())
-    known = known or (kind is PngImageFile and image.png and image.png.im_n_frames is None)
-    fresh = len(image.tile) == 1 and not image.decoderconfig and image.__dict__.get("_im", True) is None
-    return bool(known and fresh and image.mode in CHANNELS)
-
-
 def _whole(file: Any) -> bytes:
+    if type(file) is io.BytesIO:
+        return file.getvalue()
     file.seek(0)
     return bytes(file.read())
 
 
-def _read_again(name: str, version: bytes | None) -> bytes:
+def _read_again(name: str, version: int | None) -> bytes:
     """No descriptor is held for this, since the user's code may keep any number of images."""
     with open(name, "rb") as file:
         if file_identity(file) != version:
@@ -109,19 +182,15 @@ def _read_again(name: str, version: bytes | None) -> bytes:
         return file.read()
 
 
-def _open(data: bytes, layout: tuple[Any, ...]) -> ImageReader:
+def _open(data: bytes, mode: str) -> ImageReader:
     """Raises if Pillow might."""
-    kind, mode, size, tile = layout
     current.counts.misses += 1
     with inside:
-        whole = tile[1] in (None, (0, 0, *size)) and tile[2:] == (0, (mode, ""))
-        jpeg = _sound_jpeg(data) if whole and kind is not PngImageFile else None
-        if jpeg and (jpeg.width, jpeg.height, jpeg.header.components) == (*size, CHANNELS[mode]):
+        jpeg = _sound_jpeg(data) if data.startswith(START) else None
+        if jpeg and jpeg.header.components == CHANNELS[mode]:
             return jpeg if mode == "RGB" else _Grey(jpeg)
         with decoding():
-            image: Any = open_image(data)
-            if (type(image), image.mode, image.size, tuple(image.tile[0])) != layout:
-                raise ValueError("The image was changed before it was loaded.")
+            image = open_image(data)
             values = stored_values(image, data)
         return Decoded(values.view(np.uint8).reshape(image.height, image.width, -1))
 
@@ -140,6 +209,25 @@ def _sound_jpeg(data: bytes) -> Jpeg | None:
     markers = markers[markers != 0].tobytes().partition(bytes([_END]))
     in_turn = bytes(_RESTARTS) * (len(markers[0]) // len(_RESTARTS) + 1)
     return Jpeg(data, header, 1) if markers[1] and in_turn.startswith(markers[0]) else None
+
+
+class _CachedWebP:
+    """Takes the place of Pillow's decoder for a still WebP, which gives all of the pixels in one call."""
+
+    def __init__(self, decoder: Any, key: Key) -> None:
+        self._decoder, self._key = decoder, step_key(key, _WEBP)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._decoder, name)
+
+    def get_next(self) -> Any:
+        if frame := find_bytes(self._key, lambda kept: marshal.loads(kept.data)):
+            current.counts.hits += 1
+            sped_up["Image.open"] += 1
+        elif frame := self._decoder.get_next():
+            current.counts.misses += 1
+            keep_bytes(self._key, marshal.dumps(frame))
+        return frame
 
 
 class _Grey(ImageReader):

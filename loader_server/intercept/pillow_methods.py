@@ -5,14 +5,14 @@ from typing import Any
 
 import cv2
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageFile
 
 from loader_server.decode.orientation import stored_window, upright
 from loader_server.intercept import image as lazy_images
-from loader_server.intercept.cached import encoded_sizes, inside, is_active, key_of
-from loader_server.intercept.image import Pending, blank, derived, make_lazy, pending_of
+from loader_server.intercept.cached import encoded_sizes, inside, is_active, step_key
+from loader_server.intercept.image import Pending, blank, derived, loaded, make_lazy, pending_of
 from loader_server.intercept.patching import Function, divert
-from loader_server.intercept.pillow_files import load_lazily
+from loader_server.intercept.pillow_files import load_lazily, open_file
 from loader_server.intercept.pillow_resize import resize
 from loader_server.sample.image import LazyImage
 from loader_server.sample.reader import TURNS, ImageReader, Pixels, Region
@@ -23,19 +23,11 @@ _CONVERSIONS = {("L", "RGB"): cv2.COLOR_GRAY2RGB, ("RGBA", "RGB"): cv2.COLOR_RGB
 
 
 def install() -> None:
-    from PIL import ImageFile
-
     lazy_images.install()
+    divert(Image.open, open_file)
     divert(ImageFile.ImageFile.load, _load_file)
     for name, stand_in in _METHODS.items():
         divert(getattr(Image.Image, name), stand_in)
-
-
-def _loaded(image: Image.Image) -> Pending | None:
-    """For methods that begin with `load`."""
-    if image.__dict__.get("tile") or image.palette:
-        image.load()
-    return pending_of(image)
 
 
 class _Access:
@@ -72,26 +64,26 @@ def _load_file(original: Function, image: Any) -> Any:
 
 
 def _copy(original: Function, image: Any) -> Any:
-    return derived(image, pending) if (pending := _loaded(image)) else original(image)
+    return derived(image, pending) if (pending := loaded(image)) else original(image)
 
 
 def _convert(original: Function, image: Any, *args: Any, **kwargs: Any) -> Any:
     mode = args[0] if args else kwargs.get("mode")
-    if len(args) + len(kwargs) == 1 and isinstance(mode, str) and (pending := _loaded(image)):
+    if len(args) + len(kwargs) == 1 and isinstance(mode, str) and (pending := loaded(image)):
         if mode == image.mode:
             return derived(image, pending)
         if (image.mode, mode) in _CONVERSIONS and "transparency" not in image.info:
             lazy = LazyImage.of(_Converted(pending.lazy, _CONVERSIONS[image.mode, mode]))
-            key = pending.key and key_of(pending.key, mode)
+            key = pending.key and step_key(pending.key, mode)
             return derived(image, Pending(lazy, blank(mode), pending.source, key))
     return original(image, *args, **kwargs)
 
 
 def _crop(original: Function, image: Any, box: Any = None) -> Any:
-    if type(box) not in (tuple, list) or len(box) != 4 or not all(isinstance(n, int) for n in box):
+    if type(box) not in (tuple, list) or tuple(map(type, box)) != (int,) * 4:
         return original(image, box)
     (left, top, right, bottom), (width, height) = box, image.size
-    if not (0 <= left < right <= width and 0 <= top < bottom <= height and (pending := _loaded(image))):
+    if not (0 <= left < right <= width and 0 <= top < bottom <= height and (pending := loaded(image))):
         return original(image, box)
     region = top, left, bottom - top, right - left
     if region[2:] == (height, width):
@@ -99,17 +91,19 @@ def _crop(original: Function, image: Any, box: Any = None) -> Any:
     Image._decompression_bomb_check((right - left, bottom - top))
     # The largest centred crop of some shape is the only one that does not look random.
     centred = abs(width - left - right) <= 1 and abs(height - top - bottom) <= 1
-    fixed = pending.key and centred and (region[2] == height or region[3] == width)
-    key = key_of(pending.key, region) if fixed else None
+    fixed = centred and (region[2] == height or region[3] == width)
+    key = step_key(pending.key, region) if pending.key and fixed else None
     return derived(image, Pending(pending.lazy.crop(region), pending.blank, pending.source, key))
 
 
 def _transpose(original: Function, image: Any, method: Any) -> Any:
-    if not (isinstance(method, int) and method in _ORIENTATIONS and (pending := _loaded(image))):
+    if not (isinstance(method, int) and method in _ORIENTATIONS and (pending := loaded(image))):
         return original(image, method)
     orientation = _ORIENTATIONS[method]
+    if orientation in (2, 4) and not pending.source and image.mode == "RGB":
+        return derived(image, Pending(pending.lazy.flip(horizontal=orientation == 2), pending.blank))
     lazy = LazyImage.of(_Turned(pending.lazy, orientation))
-    key = pending.key and key_of(pending.key, orientation)
+    key = pending.key and step_key(pending.key, orientation)
     return derived(image, Pending(lazy, pending.blank, pending.source, key))
 
 
@@ -119,7 +113,7 @@ def _resize(original: Function, image: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _tobytes(original: Function, image: Any, *args: Any, **kwargs: Any) -> Any:
-    if not args and not kwargs and (pending := _loaded(image)):
+    if not args and not kwargs and (pending := loaded(image)):
         return pending.use(lambda lazy: np.ascontiguousarray(lazy.pixels()).tobytes())
     return original(image, *args, **kwargs)
 

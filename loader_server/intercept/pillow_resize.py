@@ -6,8 +6,8 @@ from typing import Any
 import PIL
 from PIL import Image
 
-from loader_server.intercept.cached import CachedImage, key_of
-from loader_server.intercept.image import Pending, blank, derived, pending_of, to_buffer, to_pixels
+from loader_server.intercept.cached import CachedImage, step_key
+from loader_server.intercept.image import Pending, blank, derived, loaded, to_buffer, to_pixels
 from loader_server.intercept.patching import Function
 from loader_server.intercept.session import current, sped_up
 from loader_server.sample.image import LazyImage
@@ -31,7 +31,7 @@ def resize(
 ) -> Image.Image | None:
     """None leaves it to Pillow. The bytes depend on neither the cache nor whether the image is lazy."""
     method = Image.Resampling.BICUBIC if resample is None else resample
-    plain = type(size) in (tuple, list) and len(size) == 2 and all(isinstance(n, int) and n > 0 for n in size)
+    plain = type(size) in (tuple, list) and tuple(map(type, size)) == (int, int) and min(size) > 0
     if not (
         plain and isinstance(method, int) and method in _FILTERS and box is None and reducing_gap is None
     ):
@@ -41,9 +41,7 @@ def resize(
         return None
     fast = current.optimize == "auto" and mode in ("RGB", "L") and rows <= _THINNEST * columns
     kind = _SIMD.get(method) if fast and _HAS_SIMD else None
-    if image.__dict__.get("tile") or image.palette:
-        image.load()
-    if not (pending := pending_of(image)):
+    if not (pending := loaded(image)):
         if not kind:
             return None
         pending = Pending(LazyImage.of(Decoded(to_pixels(image))), blank(mode))
@@ -56,7 +54,7 @@ def resize(
     if kind:
         sped_up["Image.resize"] += 1
     if pending.key and _is_fixed(mode, rows, columns, height, width):
-        key = key_of(pending.key, width, height, kind or int(method))
+        key = step_key(pending.key, (width, height, kind or int(method)))
         kept = CachedImage(key, height, width, lambda: Decoded(pending.use(compute, keep=False)))
         return derived(image, Pending(LazyImage.of(kept), pending.blank, kept, key))
     return derived(image, Pending(LazyImage.of(Decoded(pending.use(compute))), pending.blank))

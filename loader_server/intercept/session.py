@@ -23,6 +23,7 @@ _STAND_INS: dict[str, str] = {
     "pillow_methods": "PIL.Image",
     "opencv": "cv2",
     "torchvision_io": "torchvision",
+    "torchvision_geometry": "torchvision",
 }
 """Each module of this package that has an `install()`, and the library that it needs."""
 

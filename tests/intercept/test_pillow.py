@@ -10,7 +10,10 @@ import zipfile
 import numpy as np
 import psutil
 import pytest
+import torch
 from PIL import Image, ImageDraw, ImageFile, ImageFilter, ImageOps
+from torchvision import transforms
+from torchvision.transforms import v2
 
 from loader_protocol.report import CacheReport
 from loader_server.intercept.image import as_lazy, from_lazy, pending_of
@@ -151,10 +154,16 @@ def test_every_file_gives_pillows_bytes_cold_and_cached(files):
         with Image.open(path) as image:
             return contents(image.convert("RGB")), contents(image)
 
-    cache, expected = new_cache(), [outcome(load, path) for path in files]
-    for _ in range(2):
+    cache, cached = new_cache(), set()
+    for path in files:
+        expected, counts = outcome(load, path), CacheReport()
         with optimized("exact", cache):
-            assert [outcome(load, path) for path in files] == expected
+            assert outcome(load, path) == expected
+        with optimized("exact", cache, counts):
+            assert outcome(load, path) == expected
+        if counts.hits and not counts.misses:
+            cached.add(path.name)
+    assert cached >= {"L.jpg", "CMYK.jpg", "progressive.jpg", "two.mpo", "P4.png", "late.png", "RGBA.webp"}
 
 
 @installed
@@ -312,3 +321,24 @@ def test_an_image_goes_to_the_kernels_and_back(photo):
         image = Image.open(photo)
         assert from_lazy(as_lazy(image).flip(horizontal=True), image) == expected
         assert as_lazy(image.convert("P")) is None
+
+
+@installed
+def test_the_random_crop_and_flip_make_torchvisions_draws():
+    draw = random.Random(0)
+    for seed in range(400):
+        image = Image.effect_noise((draw.randint(1, 90), draw.randint(1, 90)), 80)
+        library = draw.choice([transforms, v2])
+        flip = library.RandomHorizontalFlip(draw.choice([0.5, 0.3]))
+        crop = library.RandomResizedCrop(
+            draw.choice([8, (5, 9)]),
+            draw.choice([(0.08, 1.0), (0.9, 1), [1, 1]]),
+            draw.choice([(3 / 4, 4 / 3), (1, 1), [2, 3.0]]),
+            draw.choice([0, 3, transforms.InterpolationMode.BILINEAR]),
+        )
+        results = []
+        for optimize in ("none", "exact"):
+            torch.default_generator.manual_seed(seed)
+            with optimized(optimize):
+                results.append((outcome(crop, flip(image)), torch.rand(1).item()))
+        assert results[0] == results[1], seed

@@ -18,6 +18,8 @@ from loader_server.cli.init.tree import (
     split_name,
     subfolders,
 )
+from loader_server.decode.whole import decoding
+from loader_server.errors import BadSample
 from loader_server.sources.labels.splits import role
 
 _IMAGES = re.compile(r"(?<![a-z])(jpeg)?(images?|imgs?|photos?|rgb)(?![a-z])", re.IGNORECASE)
@@ -90,7 +92,7 @@ def _source(photos: Path, masks: Path) -> dict[str, Any]:
         source["mask_suffix"] = ending
     values: set[int] = set()
     for path in itertools.islice(images(masks), _MASKS_SEEN):
-        with contextlib.suppress(OSError, ValueError), Image.open(path) as mask:
+        with contextlib.suppress(BadSample), decoding(), Image.open(path) as mask:
             counts = (mask if mask.mode == "P" else mask.convert("L")).histogram()
             values |= {value for value, count in enumerate(counts) if count}
     if values == {0, 255}:

@@ -10,6 +10,8 @@ from PIL import Image
 from ruamel.yaml import YAML
 
 from loader_server.cli.init.tree import Sources, images
+from loader_server.decode.whole import decoding
+from loader_server.errors import BadSample
 
 _HEAD = """\
 # Serve it:    loader-server --config {file}
@@ -60,7 +62,7 @@ def _transforms(kind: str, training: bool, small: list[int] | None) -> list[str]
 def _small_size(source: dict[str, Any]) -> list[int] | None:
     sizes = set()
     for path in itertools.islice(images(source["root"]), 50) if "root" in source else ():
-        with contextlib.suppress(OSError, ValueError), Image.open(path) as image:
+        with contextlib.suppress(BadSample), decoding(), Image.open(path) as image:
             sizes.add((image.height, image.width))
     size = sizes.pop() if len(sizes) == 1 else None
     return list(size) if size and max(size) <= _SMALL else None
