@@ -1,0 +1,53 @@
+"""An image whose regions come from the disk tier where that is quicker, and from its decoder otherwise."""
+
+import time
+from collections.abc import Callable
+
+from loader_server.cache.disk.tier import DiskCache
+from loader_server.cache.entries import Facts, Key
+from loader_server.sample.reader import ImageReader, Pixels, Region, cut, shrunk
+
+
+class DiskReader(ImageReader):
+    """An image that the disk lacks is decoded whole and added while the disk takes it."""
+
+    def __init__(
+        self,
+        disk: DiskCache,
+        key_at: Callable[[int], Key],
+        facts: Facts,
+        original: Callable[[], ImageReader],
+        seconds: float = 0.0,
+    ) -> None:
+        """`key_at` gives the key for a shrink. `seconds` is what opening the original has taken."""
+        self.height, self.width, self.orientation = facts.height, facts.width, facts.orientation
+        self.scalable = bool(facts.scalable)
+        self._disk, self._key_at, self._facts, self._seconds = disk, key_at, facts, seconds
+        self._open = original
+        self._original: ImageReader | None = None
+        self._counted = False
+
+    def read(self, region: Region, shrink: int = 1) -> Pixels:
+        return self._read(region, shrink, padded=False)
+
+    def read_padded(self, region: Region, shrink: int) -> Pixels:
+        return self._read(region, shrink, padded=True)
+
+    def _read(self, region: Region, shrink: int, padded: bool) -> Pixels:
+        disk, key, (top, left, rows, columns) = self._disk, self._key_at(shrink), region
+        if (entry := disk.get(key)) and (data := disk.read(entry, top, rows)) is not None:
+            disk.hits += not self._counted
+            self._counted = True
+            return data.reshape(rows, -1, entry.facts.channels)[:, left : left + columns]
+        began = time.thread_time() - self._seconds
+        original = self._original = self._original or self._open()
+        size = 3 * shrunk(self.height, shrink) * shrunk(self.width, shrink)
+        lacking = not (entry and disk.get(key))  # A damaged entry has just been removed.
+        if lacking and disk.takes(key, size):
+            whole = original.whole(shrink)
+            disk.put(key, self._facts._replace(channels=whole.shape[2]), whole, time.thread_time() - began)
+            return cut(whole, region)
+        pixels = original.read_padded(region, shrink) if padded else original.read(region, shrink)
+        if lacking:
+            disk.decline(key, size, time.thread_time() - began)
+        return pixels
