@@ -78,6 +78,13 @@ def server(private_folders, photos):
 
 
 @pytest.fixture
+def patient(monkeypatch):
+    """In this process the disk cache is waited for, however busy the machine is."""
+    monkeypatch.setattr("loader_server.cache.disk.pacing._MOST_CREDIT", 30)
+    monkeypatch.setattr("loader_server.cache.disk.pacing._FILE_WAIT", 30)
+
+
+@pytest.fixture
 def serve():
     """`serve(config)` starts a server that ends with the test."""
     with contextlib.ExitStack() as stack:

@@ -55,14 +55,14 @@ def _from_extension(code: int, packed: bytes) -> object:
     if code == _TUPLE:
         return tuple(parts)
     if code == _FIELD:
-        kinds: dict[str, type] = {_name(kind): kind for kind in _subclasses(Field)}
-        return kinds[parts[0]](**parts[1])
+        return {_name(kind): kind for kind in _subclasses(Field)}[parts[0]](**parts[1])
     array = np.frombuffer(parts[2], parts[0]).reshape(parts[1])
     return array[()] if code == _SCALAR else array
 
 
 def _subclasses(base: type) -> Iterator[type]:
-    for kind in base.__subclasses__():
+    kinds: list[type] = base.__subclasses__()
+    for kind in kinds:
         yield kind
         yield from _subclasses(kind)
 

@@ -2,10 +2,15 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from loader_protocol.report import CacheReport
+from loader_server.cache.disk.index import Entry
+from loader_server.cache.disk.reader import DiskReader
+from loader_server.cache.disk.tier import DiskCache
 from loader_server.cache.entries import Entries, Facts, Key
 from loader_server.cache.fields import pack_fields, unpack_fields
 from loader_server.cache.memory import MemoryCache
@@ -19,17 +24,29 @@ _STACKED_PIXELS = 96 * 96
 """Up to this size, Python's cost for each sample outweighs the pixels'."""
 _OTHER_FIELDS = -1
 """Each image of a sample has an entry for each shrink. One more holds its other fields."""
+_HIT_SECONDS, _MISS_SECONDS = 0.00025, 0.001
+"""About what an image takes a worker when it is cached, and when it is not."""
 
 
 def open_cache(config: CacheConfig, memory: MemoryCache | None) -> "PixelCache | None":
     """The cache over this memory tier and the section's disk tier. It starts no thread, and survives a fork."""
-    return PixelCache(memory) if memory else None
+    disk = DiskCache(Path(config.dir), config.disk) if config.dir and config.disk else None
+    return PixelCache(memory, disk) if memory or disk else None
 
 
 class PixelCache:
-    def __init__(self, memory: MemoryCache) -> None:
-        self.memory = memory
-        self.entries = Entries(memory)
+    """Memory is asked first, then the disk, then the decoder. Each tier is filled from those after it."""
+
+    def __init__(self, memory: MemoryCache | None, disk: DiskCache | None = None) -> None:
+        self.memory, self.disk = memory, disk
+        self.entries = Entries(memory) if memory else None
+        self.fills_memory = self.fills_disk = True
+        """Whether what is read from now on may be added to each tier."""
+
+    @property
+    def floor(self) -> int:
+        """Pixels that were read are good if this has not moved meanwhile."""
+        return self.memory.floor if self.memory else 0
 
     @property
     def floor(self) -> int:
@@ -53,35 +70,86 @@ class PixelCache:
                 return None
         return Sample(fields)
 
-    def keep(self, key: Key, sample: Sample) -> None:
-        """Have a sample that was just read kept. Its images are stored when their pixels are first wanted."""
+    def keep(self, key: Key, sample: Sample, seconds: float = 0.0) -> None:
+        """Have a sample kept that has just taken `seconds` to read. Its images are stored when first wanted."""
         if not all(map(_is_keepable, sample.fields.values())):
             return
         for number, (name, field) in enumerate(sample.fields.items()):
             if isinstance(field, LazyImage):
-                sample.fields[name] = field.with_reader(self.caching(_part(key, number), field.reader))
-        rest = _part(key, _OTHER_FIELDS)
-        if len(sample.fields) > 1 and self.fits(*sample.size) and not self.entries.get(rest):
+                reader = self.caching(_part(key, number), field.reader, seconds)
+                sample.fields[name] = field.with_reader(reader)
+        if len(sample.fields) > 1 and (self.fits(*sample.size) or (self.disk and self.fills_disk)):
             others = {n: f for n, f in sample.fields.items() if not isinstance(f, LazyImage)}
             if packed := pack_fields(others):
-                self.entries.put(rest, Facts(1, len(packed)), packed)
+                self._keep_in_memory(_part(key, _OTHER_FIELDS), packed, *sample.size)
+                if self.disk and self.fills_disk:
+                    self.disk.put_bytes(_part(key, _OTHER_FIELDS), packed, seconds + _MISS_SECONDS)
 
     def find(self, key: Key, original: Callable[[], ImageReader]) -> ImageReader | None:
         """A reader of one image, if it is kept at any shrink."""
-        for shrink in SHRINKS:
-            if entry := self.entries.get(_at(key, shrink)):
-                return _CachedReader(self, key, entry[0], original, {shrink: entry})
+        if self.entries:
+            for shrink in SHRINKS:
+                if entry := self.entries.get(_at(key, shrink)):
+                    if self.disk:
+                        self._copy_to_disk(_at(key, shrink), shrink)
+                        original = functools.partial(self._over_disk, key, entry[0], original)
+                    return _CachedReader(self.entries, key, entry[0], original, {shrink: entry})
+        if stored := self._on_disk(key):
+            return self._over_memory(key, stored.facts, self._over_disk(key, stored.facts, original))
         return None
 
-    def caching(self, key: Key, reader: ImageReader) -> ImageReader:
+    def caching(self, key: Key, reader: ImageReader, seconds: float = 0.0) -> ImageReader:
         facts = Facts(reader.height, reader.width, 0, reader.orientation, reader.scalable)
-        return _CachedReader(self, key, facts, lambda: reader, {})
+        return self._over_memory(key, facts, self._over_disk(key, facts, lambda: reader, seconds))
 
     def fits(self, height: int, width: int) -> bool:
-        return self.memory.has_room(3 * height * width)
+        """Whether either tier has room for such an image."""
+        on_disk = self.disk and self.fills_disk and not self.disk.writer.is_full(3 * height * width)
+        return bool(on_disk) or self._fits_memory(height, width)
+
+    def read_ahead(
+        self, key: Key, fields: int, window: Callable[[Facts], tuple[Region, int]], runway: float
+    ) -> float:
+        """Start the reads for a sample that is wanted in `runway` seconds. Gives how long it will then take.
+
+        `window` says which region of an image will be read, and at which shrink.
+        """
+        assert self.disk
+        disk, seconds, entries = self.disk, 0.0, self.entries
+        for number in range(fields):
+            part = _part(key, number)
+            if entries and entries.get(part):
+                seconds += _HIT_SECONDS
+            elif first := self._on_disk(part):
+                (top, _, rows, _), shrink = window(facts := first.facts)
+                at = _at(part, shrink)
+                if entries and shrink > 1 and entries.get(at):
+                    seconds += _HIT_SECONDS
+                elif entry := first if first.key == at else disk.get(at):
+                    if self._fits_memory(entry.rows, shrunk(facts.width, shrink)):
+                        top, rows = 0, entry.rows
+                    seconds += _HIT_SECONDS if disk.read_ahead(entry, top, rows, runway) else entry.seconds
+        rest = _part(key, _OTHER_FIELDS)
+        if seconds and fields > 1 and not (entries and entries.get(rest)) and (entry := disk.get(rest)):
+            disk.read_ahead(entry, 0, 1, runway)
+        return seconds or _MISS_SECONDS
+
+    def finish_chunk(self, counts: CacheReport) -> None:
+        """Callers count all that `get` and `find` have served as hits. This moves the disk's share."""
+        if disk := self.disk:
+            disk.finish_chunk()
+            hits = min(disk.hits, counts.hits)
+            counts.hits, counts.misses = counts.hits - hits, counts.misses + hits
+            counts.disk_hits, counts.disk_read = counts.disk_hits + hits, counts.disk_read + disk.bytes_read
+            disk.hits = disk.bytes_read = 0
+
+    def is_on_disk(self, key: Key) -> bool:
+        return self._on_disk(key) is not None
 
     def holds(self, keys: NDArray[np.uint64], any_shrink: bool = False) -> NDArray[np.bool_]:
-        """Whether the first image of each sample is kept."""
+        """Whether the first image of each sample is in memory."""
+        if not self.entries:
+            return np.zeros(len(keys), bool)
         held: NDArray[np.bool_] = self.entries.get_many(keys)[1] != 0
         for shrink in SHRINKS[1:] if any_shrink and not held.all() else ():
             held |= self.entries.get_many(keys ^ np.array(_at((0, 0), shrink), np.uint64))[1] != 0
@@ -89,19 +157,67 @@ class PixelCache:
 
     def stack(self, keys: NDArray[np.uint64]) -> Pixels | None:
         """A copy of the first image of each sample, if all are kept, small and of one size."""
+        if not self.entries:
+            return None
         facts, offsets = self.entries.get_many(keys)
         height, width, channels = shape = facts[0, :3].tolist()
         if not offsets.all() or height * width > _STACKED_PIXELS or (facts[:, :3] != shape).any():
             return None
         return self.entries.read_many(offsets, height * width * channels).reshape(-1, *shape)
 
-    def _other_fields(self, key: Key) -> dict[str, Field] | None:
-        floor = self.memory.floor
-        if not (entry := self.entries.get(_part(key, _OTHER_FIELDS))):
+    def _on_disk(self, key: Key) -> Entry | None:
+        if self.disk:
+            for shrink in SHRINKS:
+                if entry := self.disk.get(_at(key, shrink)):
+                    return entry
+        return None
+
+    def _over_disk(
+        self, key: Key, facts: Facts, original: Callable[[], ImageReader], seconds: float = 0.0
+    ) -> ImageReader:
+        if not self.disk:
+            return original()
+        return DiskReader(self.disk, functools.partial(_at, key), facts, original, self.fills_disk, seconds)
+
+    def _over_memory(self, key: Key, facts: Facts, reader: ImageReader) -> ImageReader:
+        if not (self.entries and self.fills_memory):
+            return reader
+        return _CachedReader(self.entries, key, facts, lambda: reader, {})
+
+    def _fits_memory(self, height: int, width: int) -> bool:
+        return bool(self.memory and self.fills_memory and self.memory.has_room(3 * height * width))
+
+    def _keep_in_memory(self, key: Key, packed: bytes, height: int, width: int) -> None:
+        """A sample's other fields are of no use there without its image."""
+        if self.entries and self._fits_memory(height, width):
+            self.entries.put(key, Facts(1, len(packed)), packed)
+
+    def _from_memory(self, key: Key, shrink: int = 1) -> tuple[Facts, Pixels] | None:
+        """A copy, which is whole even if memory is given back."""
+        floor = self.floor
+        if not (self.entries and (entry := self.entries.get(key))):
             return None
-        packed = bytes(self.memory.view[entry[1] : entry[1] + entry[0].width])
-        # It is whole unless memory was given back meanwhile.
-        return unpack_fields(packed) if floor == self.memory.floor else None
+        facts, offset = entry
+        shape = shrunk(facts.height, shrink), shrunk(facts.width, shrink), facts.channels
+        copy = np.ndarray(shape, np.uint8, self.entries.memory.view, offset).copy()
+        return (facts, copy) if floor == self.floor else None
+
+    def _copy_to_disk(self, key: Key, shrink: int = 1) -> None:
+        """Memory also holds what the disk was too busy to take, and what a server without it has decoded."""
+        if (disk := self.disk) and self.fills_disk and disk.is_idle(key) and not disk.get(key):
+            found = self._from_memory(key, shrink)
+            if found and disk.takes(key, found[1].size):
+                disk.put(key, *found, 0.0)
+
+    def _other_fields(self, key: Key) -> dict[str, Field] | None:
+        rest = _part(key, _OTHER_FIELDS)
+        if found := self._from_memory(rest):
+            self._copy_to_disk(rest)
+            return unpack_fields(found[1].tobytes())
+        if not (self.disk and (image := self._on_disk(key)) and (packed := self.disk.get_bytes(rest))):
+            return None
+        self._keep_in_memory(rest, packed, image.facts.height, image.facts.width)
+        return unpack_fields(packed)
 
 
 class _CachedReader(ImageReader):
@@ -109,7 +225,7 @@ class _CachedReader(ImageReader):
 
     def __init__(
         self,
-        cache: PixelCache,
+        entries: Entries,
         key: Key,
         facts: Facts,
         original: Callable[[], ImageReader],
@@ -117,19 +233,20 @@ class _CachedReader(ImageReader):
     ) -> None:
         self.height, self.width, self.orientation = facts.height, facts.width, facts.orientation
         self.scalable = bool(facts.scalable)
-        self._cache, self._key, self._facts, self._original, self._known = cache, key, facts, original, known
+        self._entries, self._key, self._facts = entries, key, facts
+        self._original, self._known = original, known
 
     def read(self, region: Region, shrink: int = 1) -> Pixels:
         pixels = self._whole(shrink)
         return self._original().read(region, shrink) if pixels is None else cut(pixels, region)
 
     def _whole(self, shrink: int) -> Pixels | None:
-        cache, size = self._cache, (shrunk(self.height, shrink), shrunk(self.width, shrink))
-        if entry := self._known.get(shrink) or cache.entries.get(_at(self._key, shrink)):
-            return np.ndarray((*size, entry[0].channels), np.uint8, cache.memory.view, entry[1])
-        if not cache.entries.admits(_at(self._key, shrink), 3 * size[0] * size[1]):
+        entries, size = self._entries, (shrunk(self.height, shrink), shrunk(self.width, shrink))
+        if entry := self._known.get(shrink) or entries.get(_at(self._key, shrink)):
+            return np.ndarray((*size, entry[0].channels), np.uint8, entries.memory.view, entry[1])
+        if not entries.admits(_at(self._key, shrink), 3 * size[0] * size[1]):
             return None
-        return cache.entries.put_image(_at(self._key, shrink), self._facts, self._original(), shrink)
+        return entries.put_image(_at(self._key, shrink), self._facts, self._original(), shrink)
 
 
 def _part(key: Key, number: int) -> Key:

@@ -29,7 +29,7 @@ def _checksum(data: bytes | memoryview, key: int) -> bytes:
     return xxhash.xxh3_64_intdigest(data, key).to_bytes(_CHECKSUM_BYTES, "little")
 
 
-def write_all(descriptor: int, data: bytes, offset: int) -> None:
+def write_all(descriptor: int, data: bytes | memoryview, offset: int) -> None:
     written = 0
     while written < len(data):
         written += os.pwrite(descriptor, data[written:], offset + written)

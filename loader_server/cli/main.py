@@ -18,6 +18,8 @@ SUBCOMMANDS = {
     "init": "init.command",
     "check": "check.command",
     "preview": "preview.command",
+    "prepare": "prepare.command",
+    "cache": "cache",
     "run": "run",
     "status": "status.command",
     "schema": "schema",

@@ -1,11 +1,14 @@
 """Opens a sample's image from its encoded bytes."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from loader_protocol.report import CacheReport
+from loader_server.cache.disk.tier import DiskCache
 from loader_server.config.model import DatasetConfig
 from loader_server.decode.formats import open_reader
+from loader_server.pipeline.downloads import Downloads
 from loader_server.sample.image import LazyImage
 from loader_server.sample.reader import ImageReader
 from loader_server.sources.base import Source
@@ -16,10 +19,17 @@ class Decoder:
     source: Source
     options: DatasetConfig
     counts: CacheReport
+    downloads: Downloads | None = None
+    neighbour: DiskCache | None = None
+    """The disk cache, if it is on the same disk as the files."""
 
     def __call__(self, index: int, read: Callable[[int], bytes]) -> LazyImage:
         self.counts.misses += 1
-        return LazyImage.of(self.open(read(index)), "uint8", self.options.max_pixels)
+        began = time.monotonic()
+        data = self.downloads.read(index, read) if self.downloads else read(index)
+        if self.neighbour:
+            self.neighbour.pacer.note_file(len(data), time.monotonic() - began)
+        return LazyImage.of(self.open(data), "uint8", self.options.max_pixels)
 
     def open(self, data: bytes) -> ImageReader:
         return open_reader(data, self.options.exif == "apply", self.options.max_pixels)

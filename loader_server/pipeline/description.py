@@ -1,6 +1,9 @@
 """All that decides a dataset's samples, written once. Every comparison of datasets hashes part of it."""
 
+import contextlib
 import functools
+import os
+import sys
 from dataclasses import dataclass
 from importlib.metadata import version
 
@@ -11,13 +14,13 @@ from loader_server.config.identity import identity
 from loader_server.config.model import DatasetConfig
 from loader_server.sample import resample
 from loader_server.sources.base import SourceSpec
-from loader_server.transforms.chain import split_prefix
+from loader_server.transforms.chain import is_built_in, split_prefix
 from loader_server.transforms.containers import describe
 from loader_server.transforms.transform import Transform
 
 SHARING = ("source", "decoding", "prefix", "rest", "errors", "code", "files", "libraries")
 """Trainers share finished samples if all parts are equal."""
-CACHING = ("decoding", "prefix", "prefix inputs", "libraries")
+CACHING = ("decoding", "prefix", "prefix inputs", "prefix libraries", "libraries")
 """With the versions of a sample's files, these decide what the pixel cache holds for it."""
 RECIPE = ("source options", "decoding", "prefix", "rest", "errors", "code")
 """Servers on several hosts must agree on these. Data and libraries are compared apart, to name the fault."""
@@ -41,6 +44,7 @@ class Description:
             "decoding": self.options.model_dump(exclude={"source", "transforms", "on_error", "max_bad"}),
             "prefix": describe(prefix),
             "prefix inputs": (self.code, self.files) if any(each.runs_user_code for each in prefix) else None,
+            "prefix libraries": None if all(map(is_built_in, prefix)) else _installed(),
             "rest": describe(rest),
             "errors": (self.options.on_error, self.options.max_bad),
             "code": self.code,
@@ -48,6 +52,16 @@ class Description:
             "libraries": libraries(),
         }
         return identity(*(values[part] for part in parts))
+
+
+@functools.cache
+def _installed() -> list[str]:
+    """Every package with its version, since there is no telling which of them an external transform uses."""
+    names: set[str] = set()
+    for folder in sys.path:
+        with contextlib.suppress(OSError):
+            names.update(name for name in os.listdir(folder) if name.endswith((".dist-info", ".egg-info")))
+    return sorted(names)
 
 
 @functools.cache

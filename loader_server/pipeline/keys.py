@@ -17,6 +17,8 @@ class Keys:
     pass_count: int = 0
     """It rises whenever a trainer connects or starts an epoch. Files are then looked at again."""
     known_bad: frozenset[int] = frozenset()
+    will_recur: bool = True
+    """Whether the samples are likely to be wanted again, and so are worth keeping in memory."""
 
     def seeds(self) -> Words:
         """One word for each sample, from which all its randomness follows."""

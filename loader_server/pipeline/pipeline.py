@@ -2,7 +2,8 @@
 
 import itertools
 import pickle
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,7 @@ from loader_server.pipeline.decoder import Decoder
 from loader_server.pipeline.description import CACHING, Description
 from loader_server.pipeline.flatten import Flat, Stacked, flatten
 from loader_server.pipeline.keys import Keys
+from loader_server.pipeline.read_ahead import reading_ahead
 from loader_server.pipeline.results import DatasetSummary, Failure
 from loader_server.pipeline.retries import Retries
 from loader_server.runtime.inputs.reads import Reads
@@ -42,6 +44,10 @@ class Computation:
         return pickle.dumps(self.reads) if self.reads else xxhash.xxh3_128_digest(self.versions.tobytes())
 
 
+class _Changed(Exception):
+    """A sample's files are no longer those of its key in the cache."""
+
+
 class Pipeline:
     def __init__(
         self,
@@ -53,6 +59,7 @@ class Pipeline:
         retries: Retries,
     ) -> None:
         self.summary, self.source, self.decoder, self.retries = summary, decoder.source, decoder, retries
+        self.cache = cache
         # The user's code reaches the cache through its library calls, and not by index.
         self._versions, self._cache = versions, None if self.source.has_state else cache
         self._activated = activated(self.source.optimize, cache, decoder.counts)
@@ -64,22 +71,28 @@ class Pipeline:
         self._salt = np.frombuffer(salt, np.uint64)
         """A sample's key in the cache is this XOR the version of its files."""
 
-    def compute(self, keys: Keys, cached: bool = True) -> Computation:
-        """The samples may be views of the pixel cache, unless `cached` is false."""
+    def compute(self, keys: Keys, cached: bool = True, downloading: bool = False) -> Computation:
+        """The samples may be views of the pixel cache, unless `cached` is false.
+
+        `downloading` says that `download_ahead` has been called for them.
+        """
+        if self.cache:
+            self.cache.fills_memory, self.cache.fills_disk = keys.will_recur, True
         if self.source.has_state:
             reads = Reads()
             return Computation(self._each_of_user(keys, reads), np.zeros(0, np.uint64), reads)
         cache, indices = self._cache if cached else None, keys.indices
-        # Only the files of which something is kept are looked up ahead, since that may cost a request each.
-        kept = np.zeros(len(indices), bool)
-        if cache:
-            kept |= cache.holds(self._versions.last_seen(indices) ^ self._salt, any_shrink=True)
-        versions = np.zeros((len(indices), 2), np.uint64)
-        versions[kept] = self._versions.current(indices[kept], keys.pass_count)
-        if cache and kept.all() and (stacked := self._stacked(keys, versions ^ self._salt, cache)):
+        versions = self._look_up(indices, keys.pass_count, cache)
+        if cache and versions.any(1).all() and (stacked := self._stacked(keys, versions ^ self._salt, cache)):
             return Computation(stacked, versions)
-        self.source.read_ahead(indices[~kept].tolist())
+        if not downloading:
+            self._download(indices, versions, cache)
         return Computation(self._each(keys, versions, cache), versions)
+
+    def download_ahead(self, indices: NDArray[np.int64]) -> None:
+        """These samples are about to be computed one at a time."""
+        self.source.refresh(indices.tolist(), 0)
+        self._download(indices, self._look_up(indices, 0, self._cache), self._cache)
 
     def listed(self, name: str, keys: Keys) -> Computation:
         """Labels, paths and the like travel as samples do."""
@@ -117,6 +130,32 @@ class Pipeline:
         retries = self.retries.knowing(keys.known_bad, lambda index: is_being_written(reads.latest))
         with reads.tracking(), self._activated:
             yield from map(retries, itertools.repeat(one), keys.indices.tolist(), itertools.count())
+        if self.cache:
+            self.cache.finish_chunk(self.decoder.counts)
+
+    def _look_up(
+        self, indices: NDArray[np.int64], pass_count: int, cache: PixelCache | None
+    ) -> NDArray[np.uint64]:
+        """The versions of the files of which something may be kept. For others it is not worth a request."""
+        versions, downloads = np.zeros((len(indices), 2), np.uint64), self.decoder.downloads
+        if cache:
+            kept: NDArray[np.bool_] = np.full(len(indices), bool(cache.disk and not downloads))
+            if not kept.all():
+                kept = cache.holds(self._versions.last_seen(indices) ^ self._salt, any_shrink=True)
+            if downloads:
+                kept[~kept] = [downloads.knows(index) for index in indices[~kept].tolist()]
+            versions[kept] = self._versions.current(indices[kept], pass_count)
+        return versions
+
+    def _download(
+        self, indices: NDArray[np.int64], versions: NDArray[np.uint64], cache: PixelCache | None
+    ) -> None:
+        kept = versions.any(1)
+        if cache and (downloads := self.decoder.downloads):
+            keys = versions ^ self._salt
+            for row in np.flatnonzero(kept & ~cache.holds(keys, any_shrink=True)):
+                kept[row] = downloads.holds(indices.item(row)) or cache.is_on_disk(tuple(keys[row].tolist()))
+        self.source.read_ahead(indices[~kept].tolist())
 
     def _each(
         self, keys: Keys, versions: NDArray[np.uint64], cache: PixelCache | None
@@ -124,32 +163,74 @@ class Pipeline:
         known, (low, high) = versions.tolist(), self._salt.tolist()
         seeds, draws = keys.seeds().tolist(), keys.draws(self._chain.draws).tolist()
 
+        def cache_key(row: int) -> Key | None:
+            return (known[row][0] ^ low, known[row][1] ^ high) if any(known[row]) else None
+
         def one(index: int, row: int) -> Flat:
             if not any(known[row]):
                 known[row] = versions[row] = self._versions.before_read(index)
-            cache_key = (known[row][0] ^ low, known[row][1] ^ high) if any(known[row]) else None
-            return self._one(SampleKey(index, seeds[row], keys.epoch), draws[row], cache, cache_key)
+            key = SampleKey(index, seeds[row], keys.epoch)
 
+            def read() -> Sample:
+                sample = self._read(key)
+                # A key outlasts this run, and a file may return to the version in it.
+                if cache and cache.disk and (now := self._versions.before_read(index)) != tuple(known[row]):
+                    known[row] = now
+                    raise _Changed
+                return sample
+
+            try:
+                return self._one(index, read, draws[row], cache, cache_key(row))
+            except _Changed:
+                return self._one(index, lambda: self._read(key), draws[row], None, None)
+
+        indices = keys.indices.tolist()
+        rows: Iterable[int] = range(len(indices))
+        if cache and cache.disk:
+            fields = len(self.source.field_names)
+            rows = reading_ahead(cache, list(map(cache_key, rows)), fields, self._chain, draws)
         retries = self.retries.knowing(keys.known_bad, self.source.is_being_written)
-        for row, index in enumerate(keys.indices.tolist()):
-            yield retries(one, index, row)
+        for row in rows:
+            yield retries(one, indices[row], row)
+        if cache:
+            cache.finish_chunk(self.decoder.counts)
 
-    def _one(self, key: SampleKey, draws: Draws, cache: PixelCache | None, cache_key: Key | None) -> Flat:
+    def _one(
+        self,
+        index: int,
+        read: Callable[[], Sample],
+        draws: Draws,
+        cache: PixelCache | None,
+        cache_key: Key | None,
+    ) -> Flat:
         source, counts = self.source, self.decoder.counts
-        misses, hit = counts.misses, None
-        if cache and cache_key:
-            hit = cache.get(
-                cache_key, source.field_names, self.decoder.options.max_pixels, lambda: self._read(key)
-            )
-        sample = hit or self._read(key)
-        if cache and cache_key and not hit:
-            cache.keep(cache_key, sample)
+        misses = counts.misses
+        sample, hit = self._through(cache, cache_key, index, read) if cache and cache_key else (read(), False)
         for name, column in self._columns.items():
-            sample.fields[name] = Value(column[key.index])
+            sample.fields[name] = Value(column[index])
         flat = flatten(source.arrange(self._chain(sample, draws)))
         if hit and counts.misses == misses:
             counts.hits += 1
         return flat
+
+    def _through(
+        self, cache: PixelCache, key: Key, index: int, read: Callable[[], Sample]
+    ) -> tuple[Sample, bool]:
+        """The sample, and whether the cache had it."""
+        if downloads := self.decoder.downloads:
+            downloads.note(index)
+            cache.fills_disk = downloads.wants_pixels(index)
+        if sample := cache.get(key, self.source.field_names, self.decoder.options.max_pixels, read):
+            return sample, True
+        began = time.thread_time()
+        sample = read()
+        seconds = time.thread_time() - began
+        if downloads:
+            sizes = (image.size for image in sample.of_type(LazyImage).values())
+            seconds += downloads.keep(index, sum(3 * height * width for height, width in sizes))
+            cache.fills_disk = downloads.wants_pixels(index)
+        cache.keep(key, sample, seconds)
+        return sample, False
 
     def _read(self, key: SampleKey) -> Sample:
         sample = self.source.read(key, self.decoder)

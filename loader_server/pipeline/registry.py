@@ -22,6 +22,7 @@ from loader_server.errors import ServerError
 from loader_server.intercept.session import install
 from loader_server.pipeline.decoder import Decoder
 from loader_server.pipeline.description import RECIPE, Description, libraries
+from loader_server.pipeline.downloads import Downloads
 from loader_server.pipeline.pipeline import Pipeline
 from loader_server.pipeline.results import DatasetSummary, Inspected
 from loader_server.pipeline.retries import Retries
@@ -160,16 +161,26 @@ class DatasetRegistry:
             install()  # Only now, since it looks at which libraries the user's code has imported.
         if source not in self._file_versions:
             self._file_versions[source] = FileVersions(source)
-            if self._cache_dir and not source.has_state:
+            if self.cache and self.cache.disk:
                 source.make_versions_last()
         return Pipeline(
             description,
             _summarise(name, source, description),
-            Decoder(source, description.options, self.counts),
+            self._decoder(source, description),
             self._file_versions[source],
             self.cache,
             Retries(name, source.name, self._config.settings.sample_timeout / 3),
         )
+
+    def _decoder(self, source: Source, description: Description) -> Decoder:
+        decoder = Decoder(source, description.options, self.counts)
+        if disk := self.cache and self.cache.disk:
+            first = source.name(0)  # A shard's samples are named PATH#MEMBER.
+            if source.is_remote:
+                decoder.downloads = Downloads(source, disk)
+            elif disk.is_beside(first) or disk.is_beside(first.rpartition("#")[0]):
+                decoder.neighbour = disk
+        return decoder
 
     def _describe(self, name: str) -> Description:
         read = self._inputs[_USER_CODE].files.values() if _USER_CODE in self._owners_of(name) else ()

@@ -11,6 +11,7 @@ from loader_server.runtime import machine
 from loader_server.runtime.logs import log
 from loader_server.server.bad_samples import BadSamples
 from loader_server.server.bindings import Bindings
+from loader_server.server.passes import Passes
 from loader_server.server.profiles import ProfileTotals
 from loader_server.server.scheduler import Compute, Free, Reply, Scheduler, Verify
 from loader_server.server.state import Chunk, Client, Job
@@ -39,7 +40,7 @@ class Dispatcher:
         self.profiles: dict[str, ProfileTotals] = {}
         self.bad = BadSamples(config)
         self._config = config
-        self._bindings = Bindings()
+        self._bindings, self._passes = Bindings(), Passes()
         self._states: dict[int, bytes] = {}
         """By the worker's number."""
         total = machine.memory().total
@@ -103,6 +104,10 @@ class Dispatcher:
             task = task._replace(
                 argument=chunk.fetch.argument, state=self._states.get(chunk.fetch.worker, b"")
             )
+        elif not field and not self._passes.will_recur(
+            dataset, group.summary.info.size, chunk.epoch, chunk.keys
+        ):
+            task = task._replace(will_recur=False)
         binding = self._bindings.of_chunk(chunk)
 
         def give_to_another() -> None:

@@ -47,6 +47,8 @@ class Source(ABC):
     category_ids: Sequence[int] = ()
     min_chunk = 1
     """How many samples a worker should be given at once, for a source that reads them concurrently."""
+    reads_more_files = False
+    """Whether `read` opens files besides the one that it gives to `decode`."""
     has_state = False
     """Whether `read` runs the user's code, which may read any file and change its worker."""
     persistent = False
@@ -62,6 +64,11 @@ class Source(ABC):
     def omissions(self) -> list[str]:
         """`left_out` in words, the largest first."""
         return [f"{reason}: {count:,}" for reason, count in self.left_out.most_common() if count]
+
+    @property
+    def is_remote(self) -> bool:
+        """Only downloads are worth reading concurrently."""
+        return self.min_chunk > 1
 
     @abstractmethod
     def name(self, index: int) -> str:

@@ -13,7 +13,7 @@ from loader_server.sample.reader import Pixels
 from loader_server.sample.sample import Sample
 from loader_server.transforms.containers import Views, count_draws, run, spliced
 from loader_server.transforms.erase import RandomErasing
-from loader_server.transforms.external import take_back
+from loader_server.transforms.external import ExternalTransform, take_back
 from loader_server.transforms.postprocessing import Postprocessing, Unchanged
 from loader_server.transforms.transform import Conversion, Draws, Transform, check_channels
 
@@ -33,6 +33,13 @@ def _plain(transforms: Sequence[Transform]) -> list[Transform]:
 
 def _makes_floats(transform: Transform) -> bool:
     return isinstance(transform, Postprocessing) and transform.makes_floats
+
+
+def is_built_in(transform: Transform) -> bool:
+    """Whether it and all that it holds are this package's own."""
+    return not isinstance(transform, ExternalTransform) and all(
+        map(is_built_in, getattr(transform, "transforms", ()))
+    )
 
 
 class Chain:
@@ -69,6 +76,7 @@ class Chain:
                 self._transforms += (*self._postprocessing, transform)
                 self._postprocessing, conversion = (), Conversion()
         self.finish = conversion.finish(tuple(eraser.fill for eraser in self._erasers))
+        self._leading = tuple(takewhile(is_built_in, self._transforms))
         self._own_draws = count_draws(self._transforms)
         self.draws: int = self._own_draws + count_draws(self._erasers) + sum(v.draws for v in self._views)
         self.stackable = all(t.stackable for t in self._transforms) and not (self._views or self._erasers)
@@ -80,6 +88,10 @@ class Chain:
         if self._views:
             return self._split(sample, draws)
         return {name: self._output(field, draws) for name, field in sample.fields.items()}
+
+    def begin(self, sample: Sample, draws: Draws) -> None:
+        """Run the leading transforms that are built in, and so have no effect but on the sample."""
+        run(self._leading, sample, draws)
 
     def on_stack(self, images: Pixels, draws: NDArray[np.float64]) -> Pixels | None:
         """Run a `stackable` chain on images of one size, which it may overwrite."""

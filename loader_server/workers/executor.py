@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import numpy as np
 import zmq
 
 from loader_server.config.model import Config
@@ -18,7 +19,7 @@ from loader_server.workers.pool import Pool, worker_count
 
 T = TypeVar("T")
 
-_BLOCK = 32
+BLOCK = 32
 """Neighbours stay with one worker, since they are often neighbours on the disk."""
 _POLL_MS = 100
 
@@ -26,9 +27,10 @@ _POLL_MS = 100
 class Executor:
     """Functions travel by name, so they must be at the top level of a module. There is no memory cache."""
 
-    def __init__(self, config: Config, names: list[str]) -> None:
+    def __init__(self, config: Config, names: list[str], disk: bool = False) -> None:
+        """The disk cache is used only if `disk` is set."""
         self._timeout = config.settings.sample_timeout
-        cache = config.settings.cache.model_copy(update={"memory": 0})
+        cache = config.settings.cache.model_copy(update={"memory": 0} if disk else {"memory": 0, "disk": 0})
         config = dataclasses.replace(config, settings=config.settings.model_copy(update={"cache": cache}))
         self._pool = Pool(config, names, worker_count(config), 0, Launcher())
 
@@ -51,8 +53,13 @@ class Executor:
         self._wait_until(lambda: answers)
         return answers[0]
 
-    def map(self, name: str, function: Callable[[Pipeline, int], T]) -> Iterator[tuple[int, T | Failure]]:
-        """Each index with `function(dataset, index)`, in no set order. A crash or hang gives a `Failure`."""
+    def map(
+        self, name: str, function: Callable[..., T], *arguments: object, until: Callable[[], object] = bool
+    ) -> Iterator[tuple[int, T | Failure]]:
+        """Each index with `function(dataset, index, *arguments)`, in no set order.
+
+        A crash or hang gives a `Failure`. Once `until` gives true, no more blocks are begun.
+        """
         size, pool = self.size(name), self._pool
         todo = list(reversed(range(size)))
         results: dict[int, T] = {}
@@ -70,18 +77,20 @@ class Executor:
                     crashed.add(index)
 
         def assignment(index: int, block: list[int]) -> Assignment:
-            call = Call(name, _apply, (function, index, block if index == block[0] else []))
+            call = Call(name, _apply, (function, index, arguments, block if index == block[0] else []))
             done = functools.partial(results.__setitem__, index)
             return Assignment(call, "", done, functools.partial(lost, index))
 
         while todo or pool.busy:
             while todo and pool.balancer.room("", None):
-                block = sorted(todo[-_BLOCK:])
-                del todo[-_BLOCK:]
+                block = sorted(todo[-BLOCK:])
+                del todo[-BLOCK:]
                 pool.assign(*(assignment(index, block) for index in block))
             self._wait_until(lambda: results or not pool.busy or (todo and pool.balancer.room("", None)))
             while results:
                 yield results.popitem()
+            if until():
+                todo.clear()
         for index, fault in faults.items():
             yield index, Failure(f"{name}: {self.call(name, _sample_name, index)} {fault}", replaceable=False)
 
@@ -93,11 +102,16 @@ class Executor:
                 raise ServerError("\n".join(self._pool.lost.values()))
 
 
-def _apply(dataset: Pipeline, function: Callable[[Pipeline, int], T], index: int, read_ahead: list[int]) -> T:
+def _apply(
+    dataset: Pipeline,
+    function: Callable[..., T],
+    index: int,
+    arguments: tuple[object, ...],
+    read_ahead: list[int],
+) -> T:
     if read_ahead:
-        dataset.source.refresh(read_ahead, 0)
-        dataset.source.read_ahead(read_ahead)
-    return function(dataset, index)
+        dataset.download_ahead(np.array(read_ahead))
+    return function(dataset, index, *arguments)
 
 
 def _sample_name(dataset: Pipeline, index: int) -> str:

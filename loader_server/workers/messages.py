@@ -38,6 +38,8 @@ class Forked(NamedTuple):
 class CacheUse(NamedTuple):
     used: int
     limit: int
+    disk_used: int
+    disk_limit: int
 
 
 class Task(NamedTuple):
@@ -60,6 +62,7 @@ class Task(NamedTuple):
     """That of the request's `Fetch`."""
     state: bytes = b""
     """The last `Done.state` from a worker with this `WorkerId`, for one that takes its place."""
+    will_recur: bool = True
 
 
 class Recheck(NamedTuple):

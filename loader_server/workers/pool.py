@@ -14,6 +14,7 @@ from typing import Any
 
 import zmq
 
+from loader_server.cache.disk.keeper import Keeper
 from loader_server.config.model import Config
 from loader_server.errors import ServerError
 from loader_server.pipeline.results import DatasetSummary
@@ -59,6 +60,7 @@ class Pool:
         self.lost: dict[str, str] = {}
         """The datasets that could not be built again, each with the reason."""
         self._holder = launcher.hold_cache(config)
+        self._disk = Keeper(config.settings.cache)
         self._config = config
         self._launcher = launcher
         self._build = Build(config, names, b"")
@@ -77,9 +79,8 @@ class Pool:
 
     @property
     def cache(self) -> CacheUse:
-        return (
-            CacheUse(self._holder.memory.used, self._holder.memory.limit) if self._holder else CacheUse(0, 0)
-        )
+        memory = (self._holder.memory.used, self._holder.memory.limit) if self._holder else (0, 0)
+        return CacheUse(*memory, self._disk.used, self._disk.limit)
 
     @property
     def busy(self) -> bool:
@@ -130,6 +131,7 @@ class Pool:
                 poll.unregister(ends.pop(descriptor))
 
     def close(self) -> None:
+        self._disk.close()
         if self._fork_server:
             self._kill_group()
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -20,14 +20,14 @@ def test_help_does_not_import_torch():
     assert "click" in imported and "torch" not in imported
 
 
-@pytest.mark.parametrize("words", [["check"], ["preview"], ["run", "true"]])
+@pytest.mark.parametrize("words", [["check"], ["prepare"], ["cache"], ["preview"], ["run", "true"]])
 def test_a_missing_config_is_one_line(words, tmp_path):
     result = call(words[0], "--config", tmp_path / "gone.yaml", *words[1:])
     assert result.exit_code == 1
     assert result.stderr == f"Error: {tmp_path}/gone.yaml: cannot read it: No such file or directory.\n"
 
 
-@pytest.mark.parametrize("name", ["preview"])
+@pytest.mark.parametrize("name", ["prepare", "preview"])
 def test_a_misspelt_dataset_gets_the_nearest_name(name, tmp_path, photos):
     result = call(name, "trian", "--config", write_config(tmp_path, one_dataset(folder_dataset(photos))))
     assert result.exit_code == 1 and "Did you mean 'train'?" in result.stderr

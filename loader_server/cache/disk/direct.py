@@ -29,7 +29,8 @@ class File:
     """It is closed once nothing refers to it, so never under a read in another thread."""
 
     def __init__(self, name: str, flags: int, folder: "File | None" = None) -> None:
-        self.descriptor = os.open(name, flags | os.O_NOFOLLOW, 0o600, dir_fd=folder and folder.descriptor)
+        inside = folder.descriptor if folder else None
+        self.descriptor: int = os.open(name, flags | os.O_NOFOLLOW, 0o600, dir_fd=inside)
         weakref.finalize(self, os.close, self.descriptor).atexit = False
 
     @property

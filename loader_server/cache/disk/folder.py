@@ -93,12 +93,16 @@ class Folder:
                 self.remove(INDEX)
                 self.remove(_UNFINISHED)
                 ledger.index_size = 0
-            rows = [(n, each.size, each.entries, each.used_at, each.saved) for n, each in ledger.segments.items()]
+            rows = [
+                (n, each.size, each.entries, each.used_at, each.saved) for n, each in ledger.segments.items()
+            ]
             data = with_checksum(msgpack.packb((rows, astuple(ledger.trial))))
             write_all(file.descriptor, data, 0)
             os.ftruncate(file.descriptor, len(data))
         finally:
-            fcntl.flock(file.descriptor, fcntl.LOCK_UN)  # A process that was forked meanwhile shares the lock.
+            fcntl.flock(
+                file.descriptor, fcntl.LOCK_UN
+            )  # A process that was forked meanwhile shares the lock.
 
     def remove(self, name: str) -> None:
         """It is emptied, or the processes that have it open would keep its space."""

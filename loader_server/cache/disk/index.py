@@ -17,6 +17,7 @@ from loader_server.cache.disk.direct import BLOCK, Buffer, File
 from loader_server.cache.disk.folder import INDEX, Folder
 from loader_server.cache.entries import Facts, Key
 from loader_server.cache.records import write_all
+from loader_server.runtime.inputs.reads import discount
 
 _SLOT = 128
 _SLOTS = BLOCK // _SLOT
@@ -49,6 +50,11 @@ class Entry(NamedTuple):
         return self.rows * self.row_size
 
     @property
+    def is_image(self) -> bool:
+        """Other bytes are kept as a single row."""
+        return self.rows > 1
+
+    @property
     def band_size(self) -> int:
         return max(-(-self.rows // _BANDS), -(-BLOCK // self.row_size)) * self.row_size
 
@@ -60,7 +66,9 @@ class Entry(NamedTuple):
     def checksums(self, data: Buffer) -> tuple[int, ...]:
         """Of data that starts with a band."""
         view, band, seed = data.data, self.band_size, self.key[0]
-        return tuple([xxh3_64_intdigest(view[at : at + band], seed) & _WORD for at in range(0, len(view), band)])
+        return tuple(
+            [xxh3_64_intdigest(view[at : at + band], seed) & _WORD for at in range(0, len(view), band)]
+        )
 
     def matches(self, data: Buffer, start: int) -> bool:
         first, sums = start // self.band_size, self.checksums(data)
@@ -80,8 +88,9 @@ class Index:
             return None
         if not found or _sealed(found[1][:-4]) != found[1]:
             return None
-        values = _HEAD.unpack_from(found[1])
-        return Entry(key, *values[2:7], Facts._make(values[7:]), _SUMS.unpack_from(found[1], _HEAD.size))  # type: ignore[call-arg, arg-type]
+        _, _, segment, offset, rows, row_size, seconds, *facts = _HEAD.unpack_from(found[1])
+        sums = _SUMS.unpack_from(found[1], _HEAD.size)
+        return Entry(key, segment, offset, rows, row_size, seconds, Facts._make(facts), sums)
 
     def remove(self, key: Key) -> None:
         """It takes no lock, so at worst it removes an entry that has just taken the slot."""
@@ -124,6 +133,7 @@ class Index:
             return None
         start = _bucket(key, table[1]) * BLOCK
         bucket = os.pread(table[0].descriptor, BLOCK, start)
+        discount(len(bucket))
         at = bucket.find(_KEY.pack(*key))
         return None if at % _SLOT else (start + at, bucket[at : at + _SLOT])
 
@@ -134,7 +144,9 @@ class Index:
             for first in range(0, buckets, _BUCKETS_AT_ONCE):
                 data = os.pread(old.descriptor, _BUCKETS_AT_ONCE * BLOCK, first * BLOCK)
                 slots = np.frombuffer(data, "<u8").reshape(-1, 1, _SLOTS, _SLOT // 8)
-                upper = (slots[..., 1:2] * np.uint64(_MIXER)) >> np.uint64(64 - buckets.bit_length()) & np.uint64(1)
+                upper = (slots[..., 1:2] * np.uint64(_MIXER)) >> np.uint64(
+                    64 - buckets.bit_length()
+                ) & np.uint64(1)
                 halves = np.concatenate([slots * (np.uint64(1) - upper), slots * upper], 1)
                 write_all(new.descriptor, halves.tobytes(), 2 * first * BLOCK)
         return new

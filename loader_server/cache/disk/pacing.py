@@ -39,11 +39,15 @@ class Pacer:
         """A decode takes `seconds`. The bytes are wanted in `runway` seconds, and come after `queued` others."""
         if self._would_crowd(self.reads):
             return False
-        if (queued + size + _REQUEST_BYTES) * self.reads.seconds <= runway + self.credit:
+        if (queued + size + _REQUEST_BYTES) * self.reads.seconds <= runway + self.patience(seconds):
             return True
         self.reads.seconds *= 0.998
         self._earn(_SHARE_DECODING * seconds)
         return False
+
+    def patience(self, seconds: float) -> float:
+        """How long to wait. Part of the decode's time is lent, or a large image would never be read."""
+        return max(0.0, self.credit + seconds / 2)
 
     def should_write(self) -> bool:
         return not self._would_crowd(self.writes)

@@ -17,37 +17,32 @@ class DiskReader(ImageReader):
         key_at: Callable[[int], Key],
         facts: Facts,
         original: Callable[[], ImageReader],
+        fills: bool,
         seconds: float = 0.0,
     ) -> None:
         """`key_at` gives the key for a shrink. `seconds` is what opening the original has taken."""
         self.height, self.width, self.orientation = facts.height, facts.width, facts.orientation
         self.scalable = bool(facts.scalable)
         self._disk, self._key_at, self._facts, self._seconds = disk, key_at, facts, seconds
-        self._open = original
+        self._open, self._fills = original, fills
         self._original: ImageReader | None = None
         self._counted = False
 
     def read(self, region: Region, shrink: int = 1) -> Pixels:
-        return self._read(region, shrink, padded=False)
-
-    def read_padded(self, region: Region, shrink: int) -> Pixels:
-        return self._read(region, shrink, padded=True)
-
-    def _read(self, region: Region, shrink: int, padded: bool) -> Pixels:
         disk, key, (top, left, rows, columns) = self._disk, self._key_at(shrink), region
         if (entry := disk.get(key)) and (data := disk.read(entry, top, rows)) is not None:
-            disk.hits += not self._counted
+            disk.hits += entry.is_image and not self._counted
             self._counted = True
             return data.reshape(rows, -1, entry.facts.channels)[:, left : left + columns]
         began = time.thread_time() - self._seconds
         original = self._original = self._original or self._open()
-        size = 3 * shrunk(self.height, shrink) * shrunk(self.width, shrink)
-        lacking = not (entry and disk.get(key))  # A damaged entry has just been removed.
+        size = (3 if self.height > 1 else 1) * shrunk(self.height, shrink) * shrunk(self.width, shrink)
+        lacking = self._fills and not (entry and disk.get(key))  # A damaged entry has just been removed.
         if lacking and disk.takes(key, size):
             whole = original.whole(shrink)
             disk.put(key, self._facts._replace(channels=whole.shape[2]), whole, time.thread_time() - began)
             return cut(whole, region)
-        pixels = original.read_padded(region, shrink) if padded else original.read(region, shrink)
+        pixels = original.read(region, shrink)
         if lacking:
             disk.decline(key, size, time.thread_time() - began)
         return pixels

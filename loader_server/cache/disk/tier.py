@@ -16,10 +16,8 @@ from loader_server.cache.disk.reads import Read, Reads
 from loader_server.cache.disk.space import Setting
 from loader_server.cache.disk.writer import Usage, Writer
 from loader_server.cache.entries import Facts, Key
-from loader_server.runtime.logs import log
 
-_LARGEST = 1 << 30
-_TIDY_SECONDS = 1.0
+_ORDINARY, _LARGEST = 1 << 20, 1 << 30
 _MOST_AHEAD, _MOST_BYTES_AHEAD = 16, 16 << 20
 _MOST_OPEN = 256
 _SECONDS, _SECONDS_PER_BYTE = 1e-4, 2e-9
@@ -37,16 +35,13 @@ class DiskCache:
         """Of this process. A hit is an image, however many regions of it are read."""
         self._setting, self._index = setting, Index(self.folder)
         self._files: dict[int, File] = {}
-        self._tidied_at = 0.0
         self._begin_process()
         _open.add(self)
-        self.folder.remove_tile_store()
         try:
             self.folder.create()
         except OSError as error:
             self.usage.error, self.usage.failed_at = error, time.monotonic()
-            log.warning("Cannot add to the disk cache in %s: %s.", self.folder.path, error.strerror)
-        self.tidy()
+        self.writer.measure()
 
     def _begin_process(self) -> None:
         """Threads, and what they were working on, do not survive a fork."""
@@ -57,11 +52,12 @@ class DiskCache:
         """Entries that are about to be wanted. One with no read is to be decoded."""
         self._ahead = self._bytes_ahead = 0
 
-    def tidy(self) -> None:
-        """Give space back when something else needs it. It may be called often, and starts no thread."""
-        if time.monotonic() > self._tidied_at + _TIDY_SECONDS:
-            self._tidied_at = time.monotonic()
-            self.writer.tidy()
+    def is_beside(self, path: str) -> bool:
+        """Whether a file is on the same disk."""
+        try:
+            return os.stat(path).st_dev == os.stat(self.folder.path).st_dev
+        except (OSError, ValueError):
+            return False
 
     def get(self, key: Key) -> Entry | None:
         if planned := self._planned.get(key):
@@ -101,15 +97,17 @@ class DiskCache:
         return max(self._ahead / _MOST_AHEAD, self._bytes_ahead / _MOST_BYTES_AHEAD)
 
     def finish_chunk(self) -> None:
-        """Drop the reads that nothing has wanted, and write what is waiting: the worker may be ended soon."""
+        """Drop the reads that nothing has wanted."""
         for key in list(self._planned):
             if read := self._unplan(key)[1]:
                 read.cancelled = True
-        with contextlib.suppress(*_REFUSED):
-            self.writer.flush(wait=False)
 
     def takes(self, key: Key, size: int) -> bool:
         return 0 < size <= _LARGEST and self.writer.takes(key, size)
+
+    def is_idle(self, key: Key) -> bool:
+        """Whether it would take an entry of an ordinary size."""
+        return self.takes(key, min(_ORDINARY, self.usage.limit // 16))
 
     def put(self, key: Key, facts: Facts, rows: Buffer, seconds: float) -> None:
         """For a key that `takes` has just accepted. Making the rows again would take `seconds`."""
@@ -117,10 +115,10 @@ class DiskCache:
         with contextlib.suppress(*_REFUSED):
             self.writer.put(entry, rows)
 
-    def decline(self, key: Key, size: int, seconds: float, image: bool = True) -> None:
+    def decline(self, key: Key, size: int, seconds: float) -> None:
         """For a key that `takes` has not accepted. If that was for lack of room, it may come to be made."""
         if self.writer.is_full(size):
-            self.writer.note_refusal(key, size, _at_least(seconds, size), image)
+            self.writer.note_refusal(key, size, _at_least(seconds, size))
 
     def get_bytes(self, key: Key) -> bytes | None:
         data = self.read(entry) if (entry := self.get(key)) else None
@@ -132,7 +130,7 @@ class DiskCache:
         if self.takes(key, len(data)):
             self.put(key, Facts(1, len(data), 0), np.frombuffer(data, np.uint8)[None], seconds)
         else:
-            self.decline(key, len(data), seconds, image=False)
+            self.decline(key, len(data), seconds)
 
     def _unplan(self, key: Key) -> tuple[Entry | None, Read | None]:
         entry, read = self._planned.pop(key, (None, None))
@@ -155,7 +153,7 @@ class DiskCache:
         waited = 0.0
         if not (done := read.done.acquire(blocking=False)):
             began, patient = time.monotonic(), self.writer.displaces_before is not None
-            done = read.done.acquire(timeout=-1 if patient else max(0.0, self.pacer.credit))
+            done = read.done.acquire(timeout=-1 if patient else self.pacer.patience(read.entry.seconds))
             waited, read.cancelled = time.monotonic() - began, not done
         self.pacer.settle(waited, read.entry.seconds if done else 0.0, ahead)
         return done

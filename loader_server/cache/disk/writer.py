@@ -1,6 +1,6 @@
 """Adds entries in a background thread, a batch at a time, and keeps the ledger.
 
-A worker never waits for it: while both of its buffers are in use, it takes nothing. An entry's slot in the index is
+A worker never waits for it: while both buffers are in use, it takes nothing. An entry's slot in the index is
 written after its bytes, and nothing is synced, since the checksums show whatever a crash has lost.
 """
 
@@ -26,7 +26,7 @@ from loader_server.runtime.logs import log
 
 _BATCH = 4 << 20
 _ALIGNMENT = 64
-_GATHER_SECONDS = 0.05
+_GATHER_SECONDS = 0.02
 _NOTE_SECONDS = 1.0
 _LOCK_SECONDS, _PATIENT_LOCK_SECONDS = 2.0, 30.0
 _RETRY_SECONDS = 60.0
@@ -57,7 +57,7 @@ class Writer:
         self.displaces_before: float | None = None
         """If set, callers wait for the disk, and segments that were last used before this time give way."""
         self.outcomes = Counter[str]()
-        """How many images were "added" and "refused"."""
+        """How many images were "added", and entries "refused"."""
         self._folder, self._index, self._setting = folder, index, setting
         self._usage, self._pacer = usage, pacer
         self._changed = threading.Condition()
@@ -68,8 +68,7 @@ class Writer:
         self._running, self._hurried, self._noted_at = False, False, 0.0
 
     def is_full(self, size: int) -> bool:
-        displacing = self.displaces_before is not None and not self.outcomes["refused"]
-        return not displacing and size + self._filling.size > self._usage.room
+        return self.displaces_before is None and size + self._filling.size > self._usage.room
 
     def takes(self, key: Key, size: int) -> bool:
         usage = self._usage
@@ -85,7 +84,7 @@ class Writer:
         with self._changed:
             while not self._has_buffer(entry.size):
                 self._wake(hurry=True)
-                if self.displaces_before is None:
+                if self.displaces_before is None or not self._running:
                     return
                 self._changed.wait()
             batch = self._filling
@@ -103,29 +102,19 @@ class Writer:
             self._saved[entry.segment] += entry.seconds
             self._wake_for_notes()
 
-    def note_refusal(self, key: Key, size: int, seconds: float, image: bool) -> None:
+    def note_refusal(self, key: Key, size: int, seconds: float) -> None:
         with self._changed:
-            self.outcomes["refused"] += image
             self._refusals.append(Refusal(key[0] ^ key[1], size, seconds))
             self._wake_for_notes()
 
-    def flush(self, wait: bool) -> None:
+    def flush(self) -> None:
         with self._changed:
-            if self._filling.entries or (wait and (self._saved or self._refusals)):
-                self._wake(hurry=True)
-            while wait and self._running:
-                self._changed.wait()
+            self._wake(hurry=True)
+            self._changed.wait_for(lambda: not self._running)
 
-    def tidy(self) -> None:
-        """Follow the free space. It waits for no lock, and changes no file while all is within the limit."""
-        with self._reporting():
-            ledger = self._folder.ledger()
-            used = ledger.used
-            ledger.trim(self._measure(ledger), time.time())
-            if ledger.used < used:
-                with self._folder.locked(0) as ledger:
-                    ledger.trim(self._usage.limit, time.time())
-                self._measure(ledger)
+    def measure(self) -> None:
+        with contextlib.suppress(OSError):
+            self._measure(self._folder.ledger())
 
     def _has_buffer(self, size: int) -> bool:
         return not self._filling.size or self._filling.size + size <= _BATCH
@@ -139,8 +128,9 @@ class Writer:
             self._hurried = True
             self._changed.notify_all()
         if not self._running:
-            threading.Thread(target=self._run, name="loader-server-write", daemon=True).start()
-            self._running = True
+            with contextlib.suppress(RuntimeError):  # The system refuses a thread, for now.
+                threading.Thread(target=self._run, name="loader-server-write", daemon=True).start()
+                self._running = True
 
     def _run(self) -> None:
         more = True
@@ -176,7 +166,7 @@ class Writer:
                 size = blocks(entries[-1].offset + entries[-1].size)
                 number, start = ledger.append(size, len(entries), limit, 1 + secrets.randbits(31), now)
             self._usage.used, self._usage.room = ledger.used, ledger.room(limit)
-        self.outcomes["refused"] += _count_images(batch.entries[len(entries) :])
+        self.outcomes["refused"] += len(batch.entries) - len(entries)
         if not entries:
             return
         began = time.monotonic()
@@ -189,7 +179,7 @@ class Writer:
         placed = [entry._replace(segment=number, offset=start + entry.offset) for entry in entries]
         with self._folder.locked(patience) as ledger:
             self._index.add(placed, ledger.segments, ledger.entries)
-        self.outcomes["added"] += _count_images(entries)
+        self.outcomes["added"] += sum(entry.is_image for entry in entries)
         self._usage.error = None
 
     def _measure(self, ledger: Ledger) -> int:
@@ -214,7 +204,3 @@ class Writer:
                 message = "Cannot add to the disk cache in %s: %s. What it lacks is decoded."
                 log.warning(message, self._folder.path, error.strerror)
             self._usage.error, self._usage.failed_at = error, time.monotonic()
-
-
-def _count_images(entries: list[Entry]) -> int:
-    return sum(entry.facts.channels > 0 for entry in entries)

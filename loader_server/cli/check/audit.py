@@ -78,7 +78,7 @@ def _visit(dataset: Pipeline, index: int) -> Facts | Failure:
     dataset.decoder = decoder = _StrictDecoder(
         dataset.source, dataset.decoder.options, dataset.decoder.counts
     )
-    samples = dataset.compute(Keys(0, 0, np.array([index]), np.array([index]))).samples
+    samples = dataset.compute(Keys(0, 0, np.array([index]), np.array([index])), downloading=True).samples
     assert not isinstance(samples, Stacked)  # That takes a memory cache.
     [sample] = samples
     stored = decoder.size

@@ -10,13 +10,19 @@ from loader_server.runtime.inputs.records import Version, file_version
 
 _OWN_READS = 1024
 """Bytes that asking for the count of bytes adds to it."""
-_unread = 0
+_unread = _discounted = 0
 
 
 def note_unread(count: int) -> None:
     """These bytes of an opened file came from a cache. Else they would hide as many that C code read unseen."""
     global _unread
     _unread += max(0, count)
+
+
+def discount(size: int) -> None:
+    """The cache has read this many bytes, which say nothing of the user's code."""
+    global _discounted
+    _discounted += size
 
 
 class Reads:
@@ -55,6 +61,6 @@ def _bytes_read() -> int | None:
     except OSError:  # macOS does not count them.
         return None
     try:
-        return int(os.read(descriptor, 256).split()[1])
+        return int(os.read(descriptor, 256).split()[1]) - _discounted
     finally:
         os.close(descriptor)

@@ -133,6 +133,7 @@ def _text(path: str, storage: Storage) -> str:
 
 class SegmentationSource(FileSource):
     field_names = ("image", "mask")
+    reads_more_files = True
 
     def __init__(
         self, root: str, names: Names, storage: Storage, masks: FileSource, reader: MaskReader
