@@ -48,11 +48,6 @@ class PixelCache:
         """Pixels that were read are good if this has not moved meanwhile."""
         return self.memory.floor if self.memory else 0
 
-    @property
-    def floor(self) -> int:
-        """Pixels that were read are good if this has not moved meanwhile."""
-        return self.memory.floor
-
     def get(
         self, key: Key, names: tuple[str, ...], max_pixels: int, read: Callable[[], Sample]
     ) -> Sample | None:

@@ -69,7 +69,9 @@ class Server:
 
     def status(self) -> dict[str, Any]:
         """The server's counters, as plain data."""
-        return dataclasses.asdict(ask_report(self.address))
+        status = dataclasses.asdict(ask_report(self.address))
+        status["cache"]["tile_hits"] = status["cache"]["disk_hits"]  # Its name in release 0.1.0.
+        return status
 
     def close(self) -> None:
         if os.getpid() != self._owner:

@@ -35,10 +35,12 @@ class Simulation:
                     self.ledger.credit({self.places[name]: seconds}, self.now)
                     hits += 1
                 elif self.ledger.room(LIMIT) >= SIZE:
+                    if seconds < self.ledger.least_worth(self.now) * SIZE:
+                        continue
                     self.written += 1
                     self.places[name] = self.ledger.append(SIZE, 1, LIMIT, self.written, self.now)[0]
                 else:
-                    self.ledger.refuse([Refusal(name, SIZE, seconds)], self.now)
+                    self.ledger.refuse([Refusal(name * 0x9E3779B1 % 2**32, SIZE, seconds)], self.now)
         return hits
 
 

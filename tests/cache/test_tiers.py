@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from loader_server.cache.disk.pacing import Pacer
 from loader_server.cache.disk.reads import Reads
 from loader_server.pipeline import description
+from loader_server.pipeline.results import Failure
 from tests.kit import AUGMENT, InProcess, encoded, folder_dataset, make_folder, picture
 from tests.sources.mock_store import MockStore
 
@@ -34,7 +35,9 @@ def epoch(served, number=0, indices=None):
     """What the samples hold, and how many came from memory and from the disk."""
     counts = served.registry.counts
     counts.hits = counts.disk_hits = counts.disk_read = 0
-    leaves = tree_leaves(served.samples(indices, epoch=number, pass_count=number))
+    samples = served.samples(indices, epoch=number, pass_count=number)
+    assert not any(isinstance(sample, Failure) for sample in samples), samples
+    leaves = tree_leaves(samples)
     if cache := served.registry.cache:
         cache.disk.writer.flush()
     return (
@@ -171,19 +174,19 @@ def test_a_file_swapped_during_its_read_is_not_kept_under_the_other_ones_key(tmp
     assert epoch(on_disk(dataset, tmp_path))[0] == epoch(InProcess(dataset))[0]
 
 
-@pytest.mark.parametrize(("disk", "pixels"), [("auto", range(20, 21)), (1_200_000, range(1, 10))])
+@pytest.mark.parametrize(("disk", "pixels"), [("auto", range(40, 41)), (900_000, range(10, 30))])
 def test_no_remote_file_is_downloaded_twice_while_the_files_fit(tmp_path, monkeypatch, disk, pixels):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with MockStore() as store:
-        for number in range(20):
-            store.files[f"set/a/{number:02}.jpg"] = encoded(picture(200, 200, number))
+        for number in range(40):
+            store.files[f"set/a/{number:02}.jpg"] = encoded(picture(100, 100, number))
         dataset = folder_dataset(f"{store.root('http')}/set")
         expected = epoch(InProcess(dataset))[0]
         first, second = (on_disk(dataset, tmp_path, disk=disk) for _ in range(2))
         store.take()
-        assert epoch(first)[0] == expected and store.take() == ["GET"] * 20
+        assert epoch(first)[0] == expected and store.take() == ["GET"] * 40
         samples, _, from_disk = epoch(second)
-        assert samples == expected and from_disk in pixels and store.take() == ["HEAD"] * 20
+        assert samples == expected and from_disk in pixels and store.take() == ["HEAD"] * 40
         store.files["set/a/00.jpg"] = encoded(Image.fromarray(np.zeros((9, 9, 3), np.uint8)))
         assert epoch(second, 1)[0] == epoch(InProcess(dataset), 1)[0]
         store.shutdown()

@@ -25,7 +25,7 @@ def test_it_shows_and_clears_the_cache_under_a_running_server(serve, server, pho
         wait_until(lambda: shown("-c", config)["entries"] >= 100)
         assert "of at most 50.0 MB" in call("cache", "-c", config).stdout
         assert shown("--dir", tmp_path / "cache", "--clear")["cleared_bytes"] > 10**6
-    running.stop()
+    running.close()
     assert shown("-c", config, "--clear")["bytes"] == 0
     assert sorted(path.name for path in (tmp_path / "cache").rglob("*") if path.is_file()) == [
         "ledger",

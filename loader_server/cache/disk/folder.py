@@ -60,8 +60,8 @@ class Folder:
         with contextlib.suppress(FileNotFoundError):
             file = self.open(_LEDGER, os.O_RDONLY)
             if data := verified(os.pread(file.descriptor, min(file.size, _MAX_LEDGER), 0)):
-                segments, trial = msgpack.unpackb(data, strict_map_key=False)
-                ledger = Ledger({number: Segment(*values) for number, *values in segments}, Trial(*trial))
+                segments, trial, threshold = msgpack.unpackb(data, strict_map_key=False)
+                ledger = Ledger({number: Segment(*values) for number, *values in segments}, Trial(*trial), tuple(threshold))
         listed = self.open(".", os.O_RDONLY)  # Forked processes would share the position of the open one.
         for name in os.listdir(listed.descriptor):
             with contextlib.suppress(FileNotFoundError):
@@ -96,7 +96,7 @@ class Folder:
             rows = [
                 (n, each.size, each.entries, each.used_at, each.saved) for n, each in ledger.segments.items()
             ]
-            data = with_checksum(msgpack.packb((rows, astuple(ledger.trial))))
+            data = with_checksum(msgpack.packb((rows, astuple(ledger.trial), ledger.threshold)))
             write_all(file.descriptor, data, 0)
             os.ftruncate(file.descriptor, len(data))
         finally:

@@ -33,7 +33,8 @@ class DiskReader(ImageReader):
         if (entry := disk.get(key)) and (data := disk.read(entry, top, rows)) is not None:
             disk.hits += entry.is_image and not self._counted
             self._counted = True
-            return data.reshape(rows, -1, entry.facts.channels)[:, left : left + columns]
+            shape = rows, shrunk(self.width, shrink), entry.facts.channels
+            return data.reshape(shape)[:, left : left + columns]
         began = time.thread_time() - self._seconds
         original = self._original = self._original or self._open()
         size = (3 if self.height > 1 else 1) * shrunk(self.height, shrink) * shrunk(self.width, shrink)

@@ -21,7 +21,7 @@ _UNUSED_SECONDS = 30 * 86_400
 _FOLLOWED = 64
 _RETURN_SECONDS = 5.0
 """A request sooner than this is a repeat of the same sample, and says nothing about the next epoch."""
-_SHORTEST_TRIAL = 600.0
+_SHORTEST_TRIAL = 60.0
 _ADVANTAGE = 3
 
 
@@ -54,12 +54,19 @@ class Trial:
     began: float = 0.0
     span: float = _SHORTEST_TRIAL
     """It is given up after this long, since the job that it follows may have ended."""
-    waiting: dict[int, float] = field(default_factory=dict)
-    """When each followed entry was refused, until it is asked for again."""
-    followed: int = 0
-    followed_bytes: int = 0
+    waiting: dict[int, tuple[float, int]] = field(default_factory=dict)
+    """When each followed entry was refused, and its size, until it is asked for again."""
+    returned: int = 0
+    returned_bytes: int = 0
     saved: float = 0.0
     refused_bytes: int = 0
+
+    def follow(self, name: int, size: int, now: float) -> None:
+        """Names are hashes, so the smallest are a fair sample of all that was refused before the first return."""
+        if not self.returned:
+            self.waiting[name] = now, size
+            if len(self.waiting) > _FOLLOWED:
+                del self.waiting[max(self.waiting)]
 
 
 @dataclass(slots=True)
@@ -67,6 +74,8 @@ class Ledger:
     segments: dict[int, Segment] = field(default_factory=dict)
     """By number. The last is being filled."""
     trial: Trial = field(default_factory=Trial)
+    threshold: tuple[float, float] = 0.0, 0.0
+    """The seconds that a new entry must save for each byte, and until when."""
     index_size: int = 0
 
     @property
@@ -79,6 +88,10 @@ class Ledger:
 
     def room(self, limit: int) -> int:
         return int(_FILLED_SHARE * limit) - self.used
+
+    def least_worth(self, now: float) -> float:
+        """Room that was taken from entries in use goes only to better ones."""
+        return self.threshold[0] if now < self.threshold[1] else 0.0
 
     def append(self, size: int, entries: int, limit: int, new_number: int, now: float) -> tuple[int, int]:
         """The segment and the offset for these bytes."""
@@ -106,7 +119,7 @@ class Ledger:
 
     def refuse(self, refusals: list[Refusal], now: float) -> None:
         for name, size, seconds in refusals:
-            if not self.trial.followed:
+            if not self.trial.refused_bytes:
                 self._begin(now, self.trial.span)
             elif (age := now - self.trial.began) > self.trial.span:
                 # While refusals go on, the epoch may just be longer than the trial was.
@@ -114,14 +127,13 @@ class Ledger:
             trial = self.trial
             trial.refused_bytes += size
             if name not in trial.waiting:
-                if trial.followed < _FOLLOWED and not trial.saved:
-                    trial.waiting[name] = now
-                    trial.followed, trial.followed_bytes = trial.followed + 1, trial.followed_bytes + size
-            elif now - trial.waiting[name] >= _RETURN_SECONDS:
+                trial.follow(name, size, now)
+            elif now - trial.waiting[name][0] >= _RETURN_SECONDS:
                 del trial.waiting[name]
+                trial.returned, trial.returned_bytes = trial.returned + 1, trial.returned_bytes + size
                 trial.saved += seconds
-                if 2 * len(trial.waiting) <= trial.followed:
-                    self._conclude()
+                if trial.returned >= len(trial.waiting):
+                    self._conclude(now)
                     self.trial = Trial(span=trial.span)
                     return
 
@@ -130,13 +142,16 @@ class Ledger:
         for segment in self.segments.values():
             segment.saved = 0.0
 
-    def _conclude(self) -> None:
+    def _conclude(self, now: float) -> None:
         """Segments that were written during the trial have had no chance to save anything."""
         trial = self.trial
-        bar, wanted = trial.saved / trial.followed_bytes / _ADVANTAGE, trial.refused_bytes
+        followed = trial.returned_bytes + sum(size for _, size in trial.waiting.values())
+        bar, wanted = trial.saved / followed / _ADVANTAGE, trial.refused_bytes
         for number, segment in sorted(self.segments.items(), key=lambda item: _worth(item[1])):
             if wanted > 0 and _worth(segment)[0] < bar and (segment.saved or segment.used_at < trial.began):
                 wanted -= self.segments.pop(number).size
+                if segment.saved:
+                    self.threshold = bar, now + 2 * (now - trial.began)
 
     def _least_recent(self) -> list[int]:
         return sorted(self.segments, key=lambda number: self.segments[number].used_at)

@@ -34,9 +34,9 @@ _RETRY_SECONDS = 60.0
 
 @dataclass
 class Usage:
-    used: int = 0
     limit: int = 0
     room: int = 0
+    least_worth: float = 0.0
     error: OSError | None = None
     """Why the folder could not be changed, when that was last tried."""
     failed_at: float = 0.0
@@ -82,6 +82,9 @@ class Writer:
     def put(self, entry: Entry, data: Buffer) -> None:
         """The data is copied. It may have any shape and strides."""
         with self._changed:
+            if entry.seconds < self._usage.least_worth * entry.size and self.displaces_before is None:
+                self._wake_for_notes()
+                return
             while not self._has_buffer(entry.size):
                 self._wake(hurry=True)
                 if self.displaces_before is None or not self._running:
@@ -165,7 +168,7 @@ class Writer:
             if entries:
                 size = blocks(entries[-1].offset + entries[-1].size)
                 number, start = ledger.append(size, len(entries), limit, 1 + secrets.randbits(31), now)
-            self._usage.used, self._usage.room = ledger.used, ledger.room(limit)
+            self._usage.room, self._usage.least_worth = ledger.room(limit), ledger.least_worth(now)
         self.outcomes["refused"] += len(batch.entries) - len(entries)
         if not entries:
             return
@@ -184,8 +187,8 @@ class Writer:
 
     def _measure(self, ledger: Ledger) -> int:
         usage = self._usage
-        usage.used, usage.limit = ledger.used, self._folder.limit(self._setting, ledger.used)
-        usage.room = ledger.room(usage.limit)
+        usage.limit = self._folder.limit(self._setting, ledger.used)
+        usage.room, usage.least_worth = ledger.room(usage.limit), ledger.least_worth(time.time())
         return usage.limit
 
     @contextlib.contextmanager
