@@ -1,6 +1,7 @@
 """The pixel cache: decoded samples under a key of what they were made from. It knows no dataset and no index."""
 
 import functools
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
@@ -24,6 +25,7 @@ _STACKED_PIXELS = 96 * 96
 """Up to this size, Python's cost for each sample outweighs the pixels'."""
 _OTHER_FIELDS = -1
 """Each image of a sample has an entry for each shrink. One more holds its other fields."""
+_RECENT_KEYS = 32
 _HIT_SECONDS, _MISS_SECONDS = 0.00025, 0.001
 """About what an image takes a worker when it is cached, and when it is not."""
 
@@ -42,6 +44,7 @@ class PixelCache:
         self.entries = Entries(memory) if memory else None
         self.fills_memory = self.fills_disk = True
         """Whether what is read from now on may be added to each tier."""
+        self._recent: deque[Key] = deque(maxlen=_RECENT_KEYS)
 
     @property
     def floor(self) -> int:
@@ -175,9 +178,15 @@ class PixelCache:
         return DiskReader(self.disk, functools.partial(_at, key), facts, original, self.fills_disk, seconds)
 
     def _over_memory(self, key: Key, facts: Facts, reader: ImageReader) -> ImageReader:
-        if not (self.entries and self.fills_memory):
+        if not (self.entries and (self.fills_memory or self._is_repeat(key))):
             return reader
         return _CachedReader(self.entries, key, facts, lambda: reader, {})
+
+    def _is_repeat(self, key: Key) -> bool:
+        """Even a single pass may come back to an image, as when it cuts a large one into pieces."""
+        repeat = key in self._recent
+        self._recent.append(key)
+        return repeat
 
     def _fits_memory(self, height: int, width: int) -> bool:
         return bool(self.memory and self.fills_memory and self.memory.has_room(3 * height * width))

@@ -4,12 +4,19 @@ import multiprocessing
 import os
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, _utils, dataloader
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    SequentialSampler,
+    _utils,
+    dataloader,
+)
 
 from loader_client.deliver.floats import floats_in
 from loader_client.deliver.placement import Placement
@@ -24,6 +31,10 @@ from loader_server.runtime.logs import log
 
 _TICK_SECONDS = 0.1
 _NOTICE_SECONDS = 120.0
+_TRAINING = object()
+
+_passed: set[Hashable] = set()
+"""What this process has made passes over. Libraries make a new DataLoader for each, so it is not kept there."""
 
 
 class _Counted(dataloader._BaseDataLoaderIter):
@@ -253,7 +264,22 @@ def _describe(loader: DataLoader[Any], options: Options) -> Work:
     except Exception:
         size = 0
     name, batched = type(dataset).__name__, loader.batch_sampler is not None
-    return Work(name, size or MAX_INDEX - 1, iterable, batched, loader.collate_fn, options, [], {})
+    recurs = _will_recur(loader, (name, size))
+    return Work(name, size or MAX_INDEX - 1, iterable, batched, loader.collate_fn, options, [], {}, recurs)
+
+
+def _will_recur(loader: DataLoader[Any], dataset: Hashable) -> bool:
+    """All but a first unshuffled pass in a program that has not trained, which is inference."""
+    batches = loader.batch_sampler
+    sampler = (
+        batches.sampler if type(batches) is BatchSampler else loader.sampler if batches is None else None
+    )
+    in_order = type(sampler) is SequentialSampler or (
+        type(sampler) is DistributedSampler and not sampler.shuffle
+    )
+    recurs = not in_order or loader.persistent_workers or not _passed.isdisjoint([dataset, _TRAINING])
+    _passed.add(dataset if in_order else _TRAINING)
+    return recurs
 
 
 def _forks(loader: DataLoader[Any]) -> bool:

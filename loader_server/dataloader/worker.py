@@ -68,6 +68,8 @@ class Work(NamedTuple):
     loops: list[Loop]
     states: dict[int, bytes]
     """Each worker's generators, as its last answer left them."""
+    will_recur: bool = True
+    """Whether the images are likely to be wanted again, and so are worth keeping in memory."""
 
 
 class Answer(NamedTuple):
@@ -133,6 +135,7 @@ class _Worker:
         self._task: Task | None = None
         self._slab = _Slab(arena[:0])
         self._counts = CacheReport()
+        self._cache: PixelCache | None = None
         self._profiling = contextlib.ExitStack()
         self._next_step = 0
         self._samples = 0
@@ -149,10 +152,14 @@ class _Worker:
         torch.UntypedStorage._new_shared = self._new_storage  # type: ignore[method-assign]
         if work.options.optimize != "none":
             session.install()
+        if cache:
+            self._cache, cache.fills_memory = cache, work.will_recur
         target, arguments = work.loops[self._number]
         given = {Role.COLLATE: self._collate}
         with session.activated(work.options.optimize, cache, self._counts):
             target(*(given.get(each, self) if isinstance(each, Role) else each for each in arguments))
+        if cache and cache.disk:
+            cache.disk.writer.flush()
 
     def get(self, timeout: float) -> Any:
         if self._task:  # Once its IterableDataset is exhausted, torch's loop answers nothing.
@@ -243,6 +250,8 @@ class _Worker:
 
     def _answer(self, number: int | None, pickled: bytes, exhausted: bool = False) -> None:
         self._profiling.close()
+        if self._cache:
+            self._cache.finish_chunk(self._counts)
         profile = self._profile if self._profile.sped_up or self._profile.seconds else None
         slab, counts, state = self._slab, self._counts, _save_generators()
         in_header = slab.keep_in(pickle.PickleBuffer(pickled))

@@ -139,11 +139,11 @@ class Pipeline:
         """The versions of the files of which something may be kept. For others it is not worth a request."""
         versions, downloads = np.zeros((len(indices), 2), np.uint64), self.decoder.downloads
         if cache:
-            kept: NDArray[np.bool_] = np.full(len(indices), bool(cache.disk and not downloads))
-            if not kept.all():
-                kept = cache.holds(self._versions.last_seen(indices) ^ self._salt, any_shrink=True)
+            if cache.disk and not downloads:
+                return self._versions.current(indices, pass_count)
+            kept = cache.holds(self._versions.last_seen(indices) ^ self._salt, any_shrink=True)
             if downloads:
-                kept[~kept] = [downloads.knows(index) for index in indices[~kept].tolist()]
+                kept = kept | np.array([downloads.knows(index) for index in indices.tolist()])
             versions[kept] = self._versions.current(indices[kept], pass_count)
         return versions
 

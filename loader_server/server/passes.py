@@ -5,6 +5,9 @@ from itertools import pairwise
 
 from loader_server.workers.messages import INDEX_BITS, INDEX_MASK
 
+_TELLING = 8
+"""So many shuffled samples hardly ever come in order."""
+
 
 class Passes:
     """Once anything is shuffled this is training, so validation will recur too."""
@@ -24,4 +27,5 @@ class Passes:
         again = self._computed[dataset] >= size
         self._latest[dataset] = samples[-1]
         self._computed[dataset] += len(keys)
-        return self._training or again or epoch > 0
+        in_order = len(samples) >= _TELLING or all(position == index for position, index in samples)
+        return self._training or again or epoch > 0 or not in_order

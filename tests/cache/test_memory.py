@@ -72,7 +72,7 @@ def test_a_full_cache_keeps_what_it_has(photos):
 def test_datasets_seeds_and_workers_share_one_decode(serve, photos):
     datasets = {"a": folder_dataset(photos), "b": folder_dataset(photos, [{"RandomCrop": 16}, NORMALIZE])}
     server = serve({"workers": 2, "datasets": datasets})
-    with RemoteDataset(server.address, "a", batch_size=10) as first:
+    with RemoteDataset(server.address, "a", batch_size=10, shuffle=True) as first:
         list(first)
     decoded = server.status()["cache"]["misses"]
     for name, seed in (("a", 1), ("b", 2)):

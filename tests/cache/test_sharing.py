@@ -58,7 +58,7 @@ def caches_of(pid):
 
 
 def epoch(server, seed=0):
-    with RemoteDataset(server.address, batch_size=10, seed=seed) as loader:
+    with RemoteDataset(server.address, batch_size=10, shuffle=True, seed=seed) as loader:
         return stream_digest(loader)
 
 

@@ -1,11 +1,24 @@
+import os
 import re
 import resource
 import signal
+import sys
 
 import pytest
 
+from loader_server.runtime.inputs.records import is_being_written
 from tests.cli.running import call, running, write_config
-from tests.kit import InProcess, command_line, folder_dataset, make_folder, one_dataset, picture, wait_until
+from tests.kit import (
+    ROOT,
+    InProcess,
+    command_line,
+    folder_dataset,
+    make_folder,
+    one_dataset,
+    picture,
+    run_python,
+    wait_until,
+)
 
 
 def config_for(folder, photos, **cache):
@@ -75,3 +88,30 @@ def test_it_displaces_what_is_older_and_stops_when_the_cache_is_full(tmp_path, p
 def test_without_a_cache_folder_it_says_what_to_add(tmp_path, photos):
     result = call("prepare", "--config", write_config(tmp_path, one_dataset(folder_dataset(photos))))
     assert result.exit_code == 1 and "cache: {dir: FOLDER}" in result.stderr
+
+
+def test_a_users_dataset_is_prepared_and_served_from_the_disk(tmp_path, photos):
+    (tmp_path / "mine.py").write_text(
+        "import pathlib, random, numpy, PIL.Image\n"
+        "class Photos:\n"
+        "    def __init__(self, root): self.paths = sorted(pathlib.Path(root).rglob('*.jpg'))[:20]\n"
+        "    def __len__(self): return len(self.paths)\n"
+        "    def __getitem__(self, index):\n"
+        "        image, top = PIL.Image.open(self.paths[index]).convert('RGB'), random.randrange(20)\n"
+        "        return numpy.array(image.crop((3, top, 43, top + 30)))\n"
+    )
+    wait_until(lambda: not any(map(is_being_written, photos.rglob("*.jpg"))))
+    source = {"type": "python", "factory": "mine:Photos", "kwargs": {"root": str(photos)}}
+    config = write_config(tmp_path, one_dataset({"source": source}, cache={"dir": "store"}))
+    assert prepare(config)[0] == (20, 0)
+    script = """
+        import numpy
+        from loader_server.cache.disk import pacing
+        from tests.kit import InProcess
+        pacing._MOST_CREDIT = 30
+        plain = InProcess({"source": SOURCE | {"optimize": "none"}}).samples(epoch=1)
+        served = InProcess({"source": SOURCE}, cache={"dir": "store"})
+        print(numpy.array_equal(served.samples(epoch=1), plain), served.registry.counts.disk_hits)
+    """.replace("SOURCE", repr(source))
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [ROOT, *sys.path]))}
+    assert run_python(script, folder=tmp_path, cwd=tmp_path, env=environment) == "True 20\n"

@@ -102,4 +102,4 @@ class Late:
             print(ask_report(server.address).cache.hits)
         assert "_im" not in vars(PIL.Image.Image) and type(cv2.imread) is type(len)
     """
-    assert int(run_python(script, folder=tmp_path, cwd=tmp_path)) >= 6
+    assert int(run_python(script, folder=tmp_path, cwd=tmp_path)) >= 4

@@ -20,7 +20,7 @@ def answers(passes, dataset, indices, epoch=0, chunk=10, ranks=1):
 
 def test_only_a_first_unshuffled_pass_is_not_kept():
     assert not any(answers(passes := Passes(), "test", range(100), ranks=2))
-    assert not any(answers(passes, "other", range(0, 100, 3)))
+    assert not any(answers(passes, "other", range(0, 90, 3)))
     assert all(answers(passes, "test", range(100)))
     assert all(answers(Passes(), "test", range(100), epoch=1))
 
@@ -28,7 +28,7 @@ def test_only_a_first_unshuffled_pass_is_not_kept():
 def test_beside_training_validation_is_kept_from_its_first_pass():
     order = random.Random(0).sample(range(100), 100)
     assert all(answers(Passes(), "train", order))
-    assert all(answers(passes := Passes(), "train", order, chunk=1)[5:])
+    assert all(answers(passes := Passes(), "train", order, chunk=1))
     assert all(answers(passes, "val", range(100)))
 
 

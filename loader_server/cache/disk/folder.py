@@ -61,7 +61,11 @@ class Folder:
             file = self.open(_LEDGER, os.O_RDONLY)
             if data := verified(os.pread(file.descriptor, min(file.size, _MAX_LEDGER), 0)):
                 segments, trial, threshold = msgpack.unpackb(data, strict_map_key=False)
-                ledger = Ledger({number: Segment(*values) for number, *values in segments}, Trial(*trial), tuple(threshold))
+                ledger = Ledger(
+                    {number: Segment(*values) for number, *values in segments},
+                    Trial(*trial),
+                    tuple(threshold),
+                )
         listed = self.open(".", os.O_RDONLY)  # Forked processes would share the position of the open one.
         for name in os.listdir(listed.descriptor):
             with contextlib.suppress(FileNotFoundError):

@@ -112,7 +112,8 @@ class Writer:
 
     def flush(self) -> None:
         with self._changed:
-            self._wake(hurry=True)
+            if self._running or self._saved or self._refusals:
+                self._wake(hurry=True)
             self._changed.wait_for(lambda: not self._running)
 
     def measure(self) -> None:
