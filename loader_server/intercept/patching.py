@@ -12,12 +12,17 @@ Function = Callable[..., Any]
 def divert(function: Any, stand_in: Function) -> None:
     """Make a Python function or method call `stand_in(original, *args, **kwargs)`.
 
-    The function stays the same object, so every reference to it is diverted. It must have no closure.
+    The function stays the same object, so every reference to it is diverted. One that has a closure,
+    or is no plain function, has been wrapped by somebody else, and is left alone.
     """
+    if not isinstance(function, types.FunctionType) or function.__closure__:
+        return
     original = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
     original.__kwdefaults__ = function.__kwdefaults__
-    function.__wrapped__ = functools.update_wrapper(original, function)
-    del original.__wrapped__  # type: ignore[attr-defined]
+    for name in functools.WRAPPER_ASSIGNMENTS:
+        setattr(original, name, getattr(function, name))
+    vars(original).update(vars(function))
+    vars(function)["__wrapped__"] = original  # It keeps the signature and the source for `inspect`.
     function.__code__, function.__defaults__ = _diverted.__code__, None
     function.__kwdefaults__ = {"_stand_in": functools.partial(stand_in, original)}
 
@@ -25,6 +30,8 @@ def divert(function: Any, stand_in: Function) -> None:
 def rebind(library: types.ModuleType, name: str, stand_in: Function) -> None:
     """As `divert`, for a function in C. It reaches the modules that have it under its own name."""
     function = getattr(library, name)
+    if not isinstance(function, types.BuiltinFunctionType):  # Somebody else's, which may do anything.
+        return
 
     @functools.wraps(function)
     def replacement(*args: Any, **kwargs: Any) -> Any:

@@ -24,7 +24,8 @@ _CONVERSIONS = {("L", "RGB"): cv2.COLOR_GRAY2RGB, ("RGBA", "RGB"): cv2.COLOR_RGB
 
 def install() -> None:
     lazy_images.install()
-    divert(Image.open, open_file)
+    if getattr(Image.open, "__globals__", None) is vars(Image):  # A replacement must run for every file.
+        divert(Image.open, open_file)
     divert(ImageFile.ImageFile.load, _load_file)
     for name, stand_in in _METHODS.items():
         divert(getattr(Image.Image, name), stand_in)

@@ -22,7 +22,7 @@ _STAND_INS: dict[str, str] = {
     "albumentations": "albumentations.pytorch",
     "pillow_methods": "PIL.Image",
     "opencv": "cv2",
-    "torchvision_io": "torchvision",
+    "torchvision_io": "torchvision.io.image",
     "torchvision_geometry": "torchvision",
 }
 """Each module of this package that has an `install()`, and the library that it needs."""
@@ -69,7 +69,11 @@ class _ImportWatcher:
     def find_spec(name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if path or all(name != library.partition(".")[0] for library in _STAND_INS.values()):
             return None
-        others = (finder for finder in sys.meta_path if finder is not _ImportWatcher)
+        others = (
+            finder
+            for finder in sys.meta_path
+            if finder is not _ImportWatcher and hasattr(finder, "find_spec")
+        )
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec and isinstance(spec.loader, SourceFileLoader):
             spec.loader = _InstallingLoader(spec.loader.name, spec.loader.path)

@@ -22,7 +22,7 @@ def install() -> None:
         if decoder := getattr(image, name, None):
             first = next(iter(inspect.signature(decoder).parameters))
             divert(decoder, functools.partial(_decode, first))
-    divert(image.encode_jpeg, _encode)
+    divert(getattr(image, "encode_jpeg", None), _encode)
 
 
 def _decode(first: str, original: Function, *args: Any, **kwargs: Any) -> Any:

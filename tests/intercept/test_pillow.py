@@ -103,7 +103,7 @@ STEPS = [
     lambda d, i: getattr(i, "text", None),
     lambda d, i: i.getpixel((0, 0)),
     lambda d, i: i == i.copy(),
-    lambda d, i: (np.array(i).shape, np.asarray(i).dtype, np.asarray(i).tobytes()),
+    lambda d, i: (np.array(i).shape, np.asarray(i).dtype, np.asarray(i).ndim and np.asarray(i).tobytes()),
     lambda d, i: i.tobytes("raw", "BGR"),
     lambda d, i: encoded(i, "PNG"),
     lambda d, i: leave(i) if d.random() < 0.7 else i.close(),
