@@ -66,7 +66,8 @@ def test_torchvision_gives_its_own_tensors_cold_and_cached(files):
         lambda path: io.decode_png(io.read_file(path), io.ImageReadMode.RGB),
         lambda path: io.decode_png(str(path)),
     ]
-    check(decoders, [path for path in files if path.name != "scrambled.png"])  # torchvision crashes on it.
+    # torchvision itself crashes on the first, and leaves part of the second uninitialised.
+    check(decoders, [path for path in files if path.name not in ("scrambled.png", "P4.png")])
 
 
 @installed
