@@ -180,9 +180,9 @@ class Pipeline:
                 return sample
 
             try:
-                return self._one(index, read, draws[row], cache, cache_key(row))
+                return self._one(key, read, draws[row], cache, cache_key(row))
             except _Changed:
-                return self._one(index, lambda: self._read(key), draws[row], None, None)
+                return self._one(key, lambda: self._read(key), draws[row], None, None)
 
         indices = keys.indices.tolist()
         rows: Iterable[int] = range(len(indices))
@@ -197,17 +197,18 @@ class Pipeline:
 
     def _one(
         self,
-        index: int,
+        key: SampleKey,
         read: Callable[[], Sample],
         draws: Draws,
         cache: PixelCache | None,
         cache_key: Key | None,
     ) -> Flat:
         source, counts = self.source, self.decoder.counts
-        misses = counts.misses
+        index, misses = key.index, counts.misses
         sample, hit = self._through(cache, cache_key, index, read) if cache and cache_key else (read(), False)
         for name, column in self._columns.items():
             sample.fields[name] = Value(column[index])
+        source.complete(sample, key)
         flat = flatten(source.arrange(self._chain(sample, draws)))
         if hit and counts.misses == misses:
             counts.hits += 1
@@ -244,7 +245,7 @@ class Pipeline:
 
     def _stacked(self, keys: Keys, cache_keys: NDArray[np.uint64], cache: PixelCache) -> Stacked | None:
         """Small images of one size go through the transforms all at once, if those allow."""
-        if not self._chain.stackable or len(self.source.field_names) > 1:
+        if not self._chain.stackable or self.source.completes or len(self.source.field_names) > 1:
             return None
         images = cache.stack(cache_keys)
         if images is None or (images := self._chain.on_stack(images, keys.draws(self._chain.draws))) is None:

@@ -65,8 +65,8 @@ class DatasetRegistry:
         """For each source, the keys of `_inputs` that it depends on."""
         self._specs, self._transforms = {}, {}
         for name, section in config.settings.datasets.items():
-            self._specs[name] = parse_source(section.source, f"datasets.{name}.source", config.base)
             with self._recording(_USER_CODE):
+                self._specs[name] = parse_source(section.source, f"datasets.{name}.source", config.base)
                 where = f"datasets.{name}.transforms"
                 self._transforms[name] = parse_transforms(section.transforms, where, config.base)
             with _blaming(name):
@@ -137,7 +137,9 @@ class DatasetRegistry:
         return source
 
     def _owners_of(self, name: str) -> set[str]:
-        runs_user_code = any(transform.runs_user_code for transform in self._transforms[name])
+        runs_user_code = self._specs[name].runs_user_code or any(
+            t.runs_user_code for t in self._transforms[name]
+        )
         return self._owners[self._specs[name].identity] | ({_USER_CODE} if runs_user_code else set())
 
     @contextmanager

@@ -3,7 +3,8 @@
 import functools
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from loader_protocol.hashing import digest
 from loader_server.config.fields import Section
 from loader_server.config.identity import identity
 from loader_server.config.model import DatasetConfig
+from loader_server.errors import BadSample, ServerError
 from loader_server.intercept.session import Optimize
 from loader_server.sample.image import LazyImage
 from loader_server.sample.sample import Sample
@@ -53,6 +55,8 @@ class Source(ABC):
     """Whether `read` runs the user's code, which may read any file and change its worker."""
     persistent = False
     """Whether such a worker may go on into the next epoch."""
+    completes = False
+    """Whether `complete` has anything to do."""
     optimize: Optimize = "none"
     """How far the library calls in that code may be sped up. The pipeline sees to it."""
 
@@ -89,6 +93,9 @@ class Source(ABC):
     def columns(self) -> dict[str, NDArray[Any]]:
         """The other fields, which the index holds. Each has a row for every sample."""
         return {} if self.labels is None else {"label": self.labels}
+
+    def complete(self, sample: Sample, key: SampleKey) -> None:
+        """Adds or changes fields that no array holds, after the cache and before the random transforms."""
 
     def arrange(self, outputs: dict[str, Any]) -> object:
         """What the trainer gets, given what each field has become. It keeps their order."""
@@ -129,6 +136,27 @@ class Source(ABC):
         """These samples are about to be read, in this order."""
 
 
+class EncodedSource(Source):
+    """Each sample is a run of bytes: a file, a member of a tar file, or a cell of a table."""
+
+    @abstractmethod
+    def read_bytes(self, index: int) -> bytes: ...
+
+    def read(self, key: SampleKey, decode: Decode) -> Sample:
+        return Sample({"image": decode(key.index, self.read_bytes)})
+
+
+@contextmanager
+def blaming_file(has_file: str) -> Iterator[None]:
+    """For a fault in a file other than the one that names the sample. `has_file` is like "has the mask m.png"."""
+    try:
+        yield
+    except (BadSample, ServerError) as error:
+        raise type(error)(f"{has_file}, which {error}") from None
+    except (FileNotFoundError, PermissionError) as error:
+        raise BadSample(f"{has_file}, which cannot be read ({error.strerror})") from None
+
+
 @dataclass(frozen=True)
 class Context:
     """What a source may need to know while it opens."""
@@ -150,6 +178,11 @@ class SourceSpec(Section):
     @functools.cached_property
     def identity(self) -> str:
         return identity(dict(self))
+
+    @property
+    def runs_user_code(self) -> bool:
+        """Whether checking the section has loaded code of the user's, which then runs for each sample."""
+        return False
 
     def same_as(self, other: "SourceSpec | None") -> bool:
         """Whether the two say the same, and so share one source."""

@@ -10,8 +10,7 @@ from loader_protocol.hashing import digest
 from loader_server.errors import ServerError
 from loader_server.runtime.inputs.records import is_being_written, local_version
 from loader_server.runtime.subprocesses import run_in_subprocess
-from loader_server.sample.sample import Sample
-from loader_server.sources.base import Decode, SampleKey, Source
+from loader_server.sources.base import EncodedSource
 from loader_server.sources.names import Names
 from loader_server.sources.storage.remote_files import IN_FLIGHT, RemoteFiles
 from loader_server.sources.storage.storage import Entry, Storage, each, import_driver
@@ -20,7 +19,7 @@ from loader_server.sources.storage.urls import is_url, redact
 _SPOT_CHECKS = 32
 
 
-class FileSource(Source):
+class FileSource(EncodedSource):
     """A name starts at `root`, unless it is an absolute path or a URL."""
 
     def __init__(self, root: str, names: Names, storage: Storage | None = None) -> None:
@@ -52,9 +51,6 @@ class FileSource(Source):
 
     def _urls(self, indices: Sequence[int]) -> list[int]:
         return [int(index) for index in indices if is_url(self.name(index))]
-
-    def read(self, key: SampleKey, decode: Decode) -> Sample:
-        return Sample({"image": decode(key.index, self.read_bytes)})
 
     def read_bytes(self, index: int) -> bytes:
         if is_url(path := self.name(index)):

@@ -12,8 +12,10 @@ from loader_server.errors import ServerError
 from loader_server.runtime.logs import Progress, log
 from loader_server.runtime.subprocesses import run_in_subprocess
 from loader_server.sources.base import Context, Source
+from loader_server.sources.fields.sidecars import is_folder, with_sidecars
+from loader_server.sources.fields.spec import FieldsSpec
 from loader_server.sources.files import FileSource
-from loader_server.sources.labels.classes import OWN, LabelledSpec
+from loader_server.sources.labels.classes import OWN
 from loader_server.sources.labels.numbering import Numbering
 from loader_server.sources.labels.splits import are_splits, role
 from loader_server.sources.names import Names
@@ -25,7 +27,7 @@ _STRAY_SHARE = 0.01
 """Up to this share of the images, or one, may lie beside the class folders: a cover image or a chart."""
 
 
-class ImageFolderSpec(LabelledSpec):
+class ImageFolderSpec(FieldsSpec):
     type: Literal["image_folder"]
     root: Location
 
@@ -42,7 +44,16 @@ class ImageFolderSpec(LabelledSpec):
         return []
 
     def open(self, context: Context) -> Source:
-        names, counts = run_in_subprocess(self._index, is_url(self.root))
+        labels = any(map(is_folder, self.fields.values())) if self.fields else self.labels
+        names, counts = run_in_subprocess(
+            self.model_copy(update={"labels": labels})._index, is_url(self.root)
+        )
+        if self.fields:
+            if self.role(context) != "evaluation":
+                self._numbers(counts, Numbering(list(counts)))  # It refuses a class folder without images.
+            return with_sidecars(
+                self, context, names, counts, lambda n: FileSource(self.root, n, self.storage())
+            )
         source = FileSource(self.root, names, self.storage())
         if counts:
             numbering = self.numbering(Numbering(list(counts)), context)

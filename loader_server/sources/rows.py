@@ -1,10 +1,10 @@
-"""Reads the path and the labels from each row of a CSV or JSON Lines file, as people save them."""
+"""Reads the path and other cells from each row of a CSV or JSON Lines file, as people save them."""
 
 import csv
 import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TextIO
 
@@ -58,8 +58,13 @@ class Rows:
     file: TextIO
     path_column: str | None
     label_columns: Sequence[str] | None
-    """None for the usual one."""
+    """None for the usual one. A row that ends before one of them gives None for it."""
+    text_columns: Collection[str] = ()
+    """Those of them that never hold numbers."""
+    optional_keys: Collection[str] = ()
+    """Those that a JSON object may lack."""
     line: int = 0
+    is_json: bool = False
 
     def __iter__(self) -> Iterator[tuple[str, list[Any]]]:
         lines = self._lines()
@@ -72,7 +77,8 @@ class Rows:
             raise RowError(
                 "this is one JSON list. Write JSON Lines: an object on each line, with no brackets."
             )
-        return self._objects(itertools.chain(head, lines)) if first[:1] == "{" else self._cells(head, lines)
+        self.is_json = first[:1] == "{"
+        return self._objects(itertools.chain(head, lines)) if self.is_json else self._cells(head, lines)
 
     def _lines(self) -> Iterator[str]:
         for number, text in enumerate(iter(lambda: self.file.readline(MAX_LINE + 1), ""), 1):
@@ -89,7 +95,8 @@ class Rows:
         if (path := find_column(self.path_column, PATH_COLUMNS, header)) is None:
             wanted = self.path_column or "path"
             hint = suggest(wanted, filter(None, header))
-            raise RowError(f"there is no column {wanted!r}. Name the paths' with `path_column:`. {hint:.300}")
+            fix = "" if self.path_column else "Name the paths' with `path_column:`. "
+            raise RowError(f"there is no column {wanted!r}. {fix}{hint:.300}")
         others = [name for column, name in enumerate(header) if name and column != path]
         return path, find_labels(self.label_columns, header, others)
 
@@ -106,15 +113,18 @@ class Rows:
             if not isinstance(row, dict):
                 raise RowError('it should be an object such as {"path": "a.jpg", "label": "cat"}.')
             if (keys := list(row)) != known:
-                known, (path, labels) = keys, self._columns(keys)
-            if not isinstance(row[keys[path]], str):
-                raise RowError(f"the path should be text, not {row[keys[path]]!r:.60}.")
-            yield row[keys[path]].strip(), [row[keys[column]] for column in labels]
+                absent = [name for name in self.optional_keys if find_column(name, (), keys) is None]
+                known, names = keys, keys + absent
+                path, labels = self._columns(names)
+            if type(name := row[keys[path]]) not in (str, int):
+                raise RowError(f"the path should be text, not {name!r:.60}.")
+            yield str(name).strip(), [row.get(names[column]) for column in labels]
 
     def _cells(self, head: list[str], rest: Iterator[str]) -> Iterator[tuple[str, list[Any]]]:
         skipped, delimiter, header = self._layout(head)
         self.line = skipped
         path, labels = self._columns(header)
+        as_text = {find_column(name, (), header) for name in self.text_columns}
         lines: Iterator[str] = itertools.chain(head[skipped:], rest)
         if delimiter == " ":  # A list such as Caffe's, where only the path may hold spaces.
             lines, delimiter = ("\t".join(text.rsplit(None, 1)) for text in lines), "\t"
@@ -124,6 +134,8 @@ class Rows:
                 self.line = skipped + reader.line_num
                 cells = [cell.strip() for cell in row]
                 is_comment = cells and cells[0].startswith("#") and not any(map(is_image, cells))
+                if is_comment and 0 in as_text - {path} and any(cells[path : path + 1]):
+                    is_comment = False  # A caption may start with a hashtag.
                 if not any(cells) or cells == header or is_comment:
                     continue
                 if any(cells[len(header) :]):
@@ -131,11 +143,15 @@ class Rows:
                         f"it has {len(cells)} cells, and the header {len(header)}. Put a value that holds "
                         f"{delimiter!r} in double quotes."
                     )
-                cells += [""] * (len(header) - len(cells))
-                values = [cells[column] for column in labels]
+                values = [cells[column] if column < len(cells) else None for column in labels]
                 if delimiter == ";":  # Spreadsheets use semicolons where the comma is the decimal sign.
-                    values = [v.replace(",", ".") if _DECIMAL_COMMA.fullmatch(v) else v for v in values]
-                yield cells[path], values
+                    values = [
+                        v.replace(",", ".")
+                        if v and column not in as_text and _DECIMAL_COMMA.fullmatch(v)
+                        else v
+                        for column, v in zip(labels, values, strict=True)
+                    ]
+                yield cells[path] if path < len(cells) else "", values
         except csv.Error as error:
             self.line += 1
             raise RowError(f"a quote is not closed, or text follows it ({error}).") from None

@@ -103,7 +103,7 @@ def test_kinds_of_label(manifest, text, options, labels, dtype, classes):
 
 @pytest.mark.parametrize(
     ("text", "options"),
-    [("path\nimg/a.jpg\n", {}), ("img/a.jpg\n", {}), (labelled(""), {}), (labelled("x"), {"labels": False})],
+    [("path\nimg/a.jpg\n", {}), ("img/a.jpg\n", {}), (labelled("x"), {"labels": False})],
 )
 def test_without_labels(manifest, text, options):
     source = manifest(text, **options)

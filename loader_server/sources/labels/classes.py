@@ -47,13 +47,16 @@ def _distinct(classes: list[str] | str | None) -> list[str] | str | None:
     return classes
 
 
+DistinctClasses = Annotated[Classes, AfterValidator(_distinct)]
+
+
 class ClassesSpec(SourceSpec):
     """A source with the key `classes`."""
 
     task: ClassVar[str]
     """Datasets for different tasks are related only if they are twins by name."""
 
-    classes: Annotated[Classes, AfterValidator(_distinct)] = None
+    classes: DistinctClasses = None
 
     @property
     @abstractmethod

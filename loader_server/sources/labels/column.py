@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from loader_server.errors import ServerError
 from loader_server.sources.base import Context
-from loader_server.sources.labels.classes import LabelledSpec
+from loader_server.sources.labels.classes import LabelledSpec, numberings
 from loader_server.sources.labels.numbering import Numbering
 from loader_server.sources.names import Names
 
@@ -19,6 +19,10 @@ _WHOLE = re.compile(r"[+-]?[0-9]{1,18}")
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _TRUTHS = {"false": "0", "true": "1"}
 _MISSING = frozenset({"na", "n/a", "#n/a", "nan", "null", "none", "inf", "-inf"})
+_FEWEST_PHRASES, _DISTINCT_SHARE = 8, 0.8
+"""From this many samples on, labels are taken for captions if this share of them are different phrases."""
+_PHRASE = re.compile(r"\S\s+\S|[\u0e00-\u0eff\u3000-\u9fff\uff00-\uffef]{6}")
+"""Several words, or a long run in a script that has no spaces."""
 
 
 class Labels:
@@ -28,6 +32,8 @@ class Labels:
         self.width = 0
         self.names: list[str] = []
         """What the numbers stand for, where the data says so."""
+        self.expected = False
+        """Whether the data has a place for labels, even if that is empty."""
         self._texts = Names()
 
     def add(self, value: Any) -> None:
@@ -35,7 +41,7 @@ class Labels:
         row = value if isinstance(value, list) else [value]
         if len(row) != (self.width or len(row)) or not row:
             raise ValueError(f"has {len(row)} labels, but every sample needs {self.width or 'at least 1'}")
-        self.width = len(row)
+        self.width, self.expected = len(row), self.expected or value is not None
         for item in row:
             if not isinstance(item, str | int | float | None):
                 raise ValueError(f"has the label {item!r:.60}, which is neither a name nor a number")
@@ -47,23 +53,36 @@ class Labels:
             return []
         return sorted(set(self._texts))
 
+    def place_of(self, text: str) -> int:
+        return next(place for place, other in enumerate(self._texts) if other == text) // self.width
+
     def settle(
         self, spec: LabelledSpec, context: Context, where: Callable[[int], str]
     ) -> tuple[NDArray[Any] | None, list[str]]:
         """The labels and the classes. `where` names a sample in an error."""
         if not any(self._texts):
+            if self.expected:
+                raise ServerError(
+                    f"{where(0)}: the label is missing, and so are all the others. Fill them in, or write "
+                    "`labels: false` to use none."
+                )
             if spec.labels and spec.classes is not None:
                 raise ServerError(f"{spec.place} has no labels, so `classes:` cannot apply.")
             return None, []
 
         def refuse(text: str, problem: str) -> ServerError:
-            row = next(place for place, other in enumerate(self._texts) if other == text) // self.width
-            return ServerError(f"{where(row)}: {problem}".rstrip())
+            return ServerError(f"{where(self.place_of(text))}: {problem}".rstrip())
 
         if not all(self._texts):
             raise refuse("", "the label is missing. Fill it in, or write `labels: false` to use none.")
         stated = spec.stated(context)
         if found := self.class_names():
+            if spec.classes is None and self._are_captions(found, spec, context):
+                raise refuse(
+                    phrase := next(filter(_PHRASE.search, self._texts)),
+                    f"nearly every label is a different phrase, such as {phrase!r:.80}. To serve them as text, "
+                    "write `fields:` with `as: text` for them. If they are classes, write `classes: own`.",
+                )
             if spec.classes is None and (typo := _likely_typo(found)):
                 name, why = typo
                 raise refuse(name, f"{why} Correct it, or write `classes: own` if these are classes.")
@@ -88,6 +107,16 @@ class Labels:
                 f"{len(stated.classes):,} classes of {stated.origin}."
             )
         return (numbers.astype(np.int64), stated.classes) if stated else (numbers, [])
+
+    def _are_captions(self, found: list[str], spec: LabelledSpec, context: Context) -> bool:
+        count = len(self._texts)
+        if count < _FEWEST_PHRASES or len(found) < _DISTINCT_SHARE * count:
+            return False
+        if 2 * sum(bool(_PHRASE.search(name)) for name in found) <= len(found):
+            return False
+        # A small validation set may have one image of each of the training set's classes.
+        training = numberings(spec.training_sets(context)[1], context)
+        return all(None in numbering.numbers(found) for numbering in training)
 
     def _by_name(
         self, found: list[str], numbering: Numbering, refuse: Callable[[str, str], ServerError]
@@ -142,6 +171,11 @@ def _matched(
     labels = numbers.astype(np.int64)
     labels[rows] = np.array(table)[places]
     return labels, numbering.classes
+
+
+def as_number(text: str) -> int | float | None:
+    text = _digits(text)
+    return int(text) if _WHOLE.fullmatch(text) else float(text) if _NUMBER.fullmatch(text) else None
 
 
 def _digits(text: str) -> str:

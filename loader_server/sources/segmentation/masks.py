@@ -11,13 +11,17 @@ from pydantic import BeforeValidator, Field
 from loader_server.decode.formats import check_size
 from loader_server.decode.orientation import read_orientation, upright
 from loader_server.decode.whole import decoding, open_image, stored_values, to_rgb
-from loader_server.errors import ServerError
+from loader_server.errors import BadSample, ServerError
+from loader_server.sample.field import check_same_size
 from loader_server.sample.mask import Mask, narrowest
+from loader_server.sources.base import Context, EncodedSource, SourceSpec, blaming_file
 
 MOST = 1 << 24
 Label = Annotated[int, Field(gt=-MOST, lt=MOST)]
 _UNLISTED = -MOST
 _MAX_VALUE = 65535
+_FEWEST_LOOKS, _MOST_LOOKS = 8, 200
+"""How many masks are read at the start: to find early what is wrong with all, and to call a set binary."""
 
 
 def _normalised(entries: object) -> object:
@@ -123,6 +127,58 @@ class MaskReader:
         if orientation != 1 and self.apply_exif is None:
             raise ServerError("has an EXIF orientation. Give the datasets that use it the same `exif:`.")
         return Mask(upright(values, orientation if self.apply_exif else 1), self.ignore)
+
+
+def mask_reader(entries: Entries | None, ignore: int, spec: SourceSpec, context: Context) -> MaskReader:
+    """One that suits every dataset with this source."""
+    options = [context.datasets[name] for name, other in context.specs.items() if spec.same_as(other)]
+    exif = {option.exif == "apply" for option in options}
+    return MaskReader(
+        LabelMap(entries, ignore) if entries else None,
+        ignore,
+        exif.pop() if len(exif) == 1 else None,
+        max(option.max_pixels for option in options),
+    )
+
+
+@dataclass(frozen=True)
+class MaskFiles:
+    files: EncodedSource
+    reader: MaskReader
+
+    def read(self, index: int, height: int, width: int) -> Mask:
+        name = self.files.name(index)
+        with blaming_file(f"has the mask {name}"):
+            mask = self.reader(self.files.read_bytes(index))
+        check_same_size((height, width), mask.values.shape, f"its mask {name} is")
+        return mask
+
+    def look(self) -> set[int]:
+        """Refuse what would fail on every sample, and masks in which 255 may be a class and not `ignore`.
+
+        Gives the labels in the first few masks.
+        """
+        seen: set[int] = set()
+        unclear, white = self.reader.label_map is None, False
+        for count, index in enumerate(np.random.default_rng(0).permutation(self.files.size)):
+            if count >= _FEWEST_LOOKS and (not unclear or (white and count >= _MOST_LOOKS)):
+                break
+            try:
+                values = self.reader(self.files.read_bytes(int(index))).values
+            except (BadSample, OSError):  # That is reported when the sample is asked for.
+                continue
+            except ServerError as error:
+                raise ServerError(f"{self.files.name(int(index))} {error}") from None
+            if count < _FEWEST_LOOKS:
+                seen.update(np.unique(values).tolist())
+            whites = values == 255
+            unclear, white = unclear and not values[~whites].any(), white or bool(whites.any())
+        if unclear and white:
+            raise ServerError(
+                f"masks such as {self.files.name(0)} hold only 0 and 255, and a loss may skip 255. If it is the "
+                "object, add `label_map: {0: 0, 255: 1}`; if it is to be skipped, `label_map: {255: ignore}`."
+            )
+        return seen
 
 
 def _colours(pixels: NDArray[Any]) -> NDArray[Any]:

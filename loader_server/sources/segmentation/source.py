@@ -3,29 +3,22 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import numpy as np
-
 from loader_protocol.hashing import digest
 from loader_server.config.fields import Location
-from loader_server.errors import BadSample, ServerError
+from loader_server.errors import ServerError
 from loader_server.runtime.logs import Progress
 from loader_server.runtime.subprocesses import run_in_subprocess
-from loader_server.sample.field import check_same_size
-from loader_server.sample.mask import Mask
 from loader_server.sample.sample import Sample
 from loader_server.sources.base import Context, Decode, SampleKey, Source
 from loader_server.sources.files import FileSource
 from loader_server.sources.labels.classes import OWN, Classes, ClassesSpec, log_origin
 from loader_server.sources.labels.splits import are_twin_paths, are_twins, role
 from loader_server.sources.names import Names
-from loader_server.sources.segmentation.masks import Entries, Label, LabelMap, MaskReader
+from loader_server.sources.segmentation.masks import Entries, Label, MaskFiles, mask_reader
 from loader_server.sources.segmentation.pairing import Stems, pair_up
 from loader_server.sources.storage.listing import images_under, scan
 from loader_server.sources.storage.storage import Storage
 from loader_server.sources.storage.urls import is_url
-
-_FEWEST_LOOKS, _MOST_LOOKS = 8, 200
-"""How many masks are read at the start: to find early what is wrong with all, and to call a set binary."""
 
 
 class SegmentationSpec(ClassesSpec):
@@ -52,23 +45,16 @@ class SegmentationSpec(ClassesSpec):
         image_names, mask_names = run_in_subprocess(
             lambda: self._pairs(storage)
         )  # The child's lists end with it.
-        options = [context.datasets[name] for name, spec in context.specs.items() if self.same_as(spec)]
-        exif = {option.exif == "apply" for option in options}
-        reader = MaskReader(
-            LabelMap(self.label_map, self.ignore) if self.label_map else None,
-            self.ignore,
-            exif.pop() if len(exif) == 1 else None,
-            max(option.max_pixels for option in options),
-        )
-        masks = FileSource(self.masks, mask_names, storage)
-        source = SegmentationSource(self.images, image_names, storage, masks, reader)
+        reader = mask_reader(self.label_map, self.ignore, self, context)
+        masks = MaskFiles(FileSource(self.masks, mask_names, storage), reader)
+        source = SegmentationSource(self.images, image_names, storage, masks)
         if stated := self.stated(context):
             source.classes = stated.by_label()
             log_origin(stated, context)
         meaning = sorted((self.label_map or {}).items())
         source.read_options = digest(meaning, self.ignore)
         source.fingerprint = digest(image_names.digest(), mask_names.digest(), meaning, self.ignore)
-        self._compare_maps(run_in_subprocess(source.look_at_masks, is_url(self.masks)), context)
+        self._compare_maps(run_in_subprocess(masks.look, is_url(self.masks)), context)
         return source
 
     def _compare_maps(self, seen: set[int], context: Context) -> None:
@@ -135,11 +121,9 @@ class SegmentationSource(FileSource):
     field_names = ("image", "mask")
     reads_more_files = True
 
-    def __init__(
-        self, root: str, names: Names, storage: Storage, masks: FileSource, reader: MaskReader
-    ) -> None:
+    def __init__(self, root: str, names: Names, storage: Storage, masks: MaskFiles) -> None:
         super().__init__(root, names, storage)
-        self._masks, self._reader = masks, reader
+        self._masks, self._read_mask = masks.files, masks.read
 
     def file_version(self, index: int) -> bytes:
         return super().file_version(index) + self._masks.file_version(index)
@@ -164,42 +148,4 @@ class SegmentationSource(FileSource):
 
     def read(self, key: SampleKey, decode: Decode) -> Sample:
         image = decode(key.index, self.read_bytes)
-        return Sample({"image": image, "mask": self._mask(key.index, *image.size)})
-
-    def _mask(self, index: int, height: int, width: int) -> Mask:
-        name = self._masks.name(index)
-        try:
-            mask = self._reader(self._masks.read_bytes(index))
-        except (BadSample, ServerError) as error:
-            raise type(error)(f"has the mask {name}, which {error}") from None
-        except (FileNotFoundError, PermissionError) as error:
-            raise BadSample(f"has the mask {name}, which cannot be read ({error.strerror})") from None
-        check_same_size((height, width), mask.values.shape, f"its mask {name} is")
-        return mask
-
-    def look_at_masks(self) -> set[int]:
-        """Refuse what would fail on every sample, and masks in which 255 may be a class and not `ignore`.
-
-        Gives the labels in the first few masks.
-        """
-        seen: set[int] = set()
-        unclear, white = self._reader.label_map is None, False
-        for count, index in enumerate(np.random.default_rng(0).permutation(self.size)):
-            if count >= _FEWEST_LOOKS and (not unclear or (white and count >= _MOST_LOOKS)):
-                break
-            try:
-                values = self._reader(self._masks.read_bytes(int(index))).values
-            except (BadSample, OSError):  # That is reported when the sample is asked for.
-                continue
-            except ServerError as error:
-                raise ServerError(f"{self._masks.name(int(index))} {error}") from None
-            if count < _FEWEST_LOOKS:
-                seen.update(np.unique(values).tolist())
-            whites = values == 255
-            unclear, white = unclear and not values[~whites].any(), white or bool(whites.any())
-        if unclear and white:
-            raise ServerError(
-                f"masks such as {self._masks.name(0)} hold only 0 and 255, and a loss may skip 255. If it is the "
-                "object, add `label_map: {0: 0, 255: 1}`; if it is to be skipped, `label_map: {255: ignore}`."
-            )
-        return seen
+        return Sample({"image": image, "mask": self._read_mask(key.index, *image.size)})

@@ -5,6 +5,7 @@ Images that cannot be read in place, because their shard is compressed, are firs
 
 import contextlib
 import fcntl
+import itertools
 import os
 import tempfile
 import threading
@@ -20,7 +21,7 @@ from loader_server.cache.records import verified, wait_for_lock, with_checksum, 
 from loader_server.errors import ServerError
 from loader_server.runtime.logs import log
 
-VERSION = 1
+VERSION = 2
 _STALLED_SECONDS = 600
 
 
@@ -34,6 +35,11 @@ class ShardIndex:
     classes: list[str] = field(default_factory=list)
     copied: bool = False
     """The offsets are those of the flat copy."""
+    places: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
+    """The offsets and lengths of each further field that is read with the image."""
+    cells: dict[str, list[Any]] = field(default_factory=dict)
+    """The values of the other fields."""
+    field_classes: dict[str, list[str]] = field(default_factory=dict)
 
     def add(self, name: str, place: tuple[int, int], label: object) -> None:
         self.names.append(name)
@@ -72,7 +78,8 @@ class SavedIndex:
         with contextlib.suppress(OSError, ValueError, TypeError):
             packed = verified(self.index_path.read_bytes()) or b""
             index = ShardIndex(**msgpack.unpackb(packed, unicode_errors="surrogateescape"))
-            end = max(map(sum, zip(index.offsets, index.lengths, strict=True)), default=0)
+            places = itertools.chain(zip(index.offsets, index.lengths, strict=True), *index.places.values())
+            end = max(map(sum, places), default=0)
             if not index.copied or self.copy_path.stat().st_size >= end:
                 return index
         return None

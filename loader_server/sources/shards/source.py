@@ -21,9 +21,10 @@ from loader_server.runtime.inputs.recorder import watch
 from loader_server.runtime.logs import Progress, log
 from loader_server.runtime.shared_memory import shared_zeros
 from loader_server.runtime.subprocesses import run_in_subprocess
-from loader_server.sample.sample import Sample
-from loader_server.sources.base import Context, Decode, SampleKey, Source
-from loader_server.sources.labels.classes import LabelledSpec
+from loader_server.sources.base import Context, EncodedSource, Source
+from loader_server.sources.fields.columns import Columns
+from loader_server.sources.fields.source import FieldsSource
+from loader_server.sources.fields.spec import FieldsSpec
 from loader_server.sources.labels.column import Labels
 from loader_server.sources.names import Names
 from loader_server.sources.shards.index import FlatCopy, SavedIndex, ShardIndex, temporary_copy
@@ -63,7 +64,16 @@ class Catalogue:
         return self.shards[bisect.bisect_right(self.ends, index)]
 
 
-class ShardedSpec(LabelledSpec):
+@dataclass
+class _Index:
+    images: Catalogue = field(default_factory=Catalogue)
+    labels: Labels = field(default_factory=Labels)
+    files: dict[str, Catalogue] = field(default_factory=dict)
+    """For each further field that is read with the image. They share its shards and names."""
+    columns: Columns = field(default_factory=Columns)
+
+
+class ShardedSpec(FieldsSpec):
     paths_key: ClassVar[str]
     """The key that lists the shards."""
     suffixes: ClassVar[tuple[str, ...]]
@@ -84,50 +94,71 @@ class ShardedSpec(LabelledSpec):
 
     @property
     def _scan_options(self) -> dict[str, object]:
-        return self.model_dump(exclude={self.paths_key, "classes", "storage_options"})
+        fields = [(name, each.origin, each.kind) for name, each in self.fields.items()]
+        optional = [name for name, each in self.fields.items() if "default" in each.model_fields_set]
+        options = self.model_dump(exclude={self.paths_key, "classes", "storage_options", "fields"})
+        return options | ({"fields": fields, "optional": optional} if fields else {})
 
     def open(self, context: Context) -> Source:
+        if templated := next((name for name, each in self.fields.items() if each.template), None):
+            raise ServerError(f"the field {templated!r} has a `template`, but a shard holds its own files.")
         urls = [pattern for pattern in self.patterns if is_url(pattern)]
         for url in urls:
             import_driver(url)
         copy = None if context.cache_dir else temporary_copy()
-        catalogue, labels = run_in_subprocess(
-            lambda: self._index(context.cache_dir or copy), self.threaded or bool(urls)
-        )
-        if blind := next((shard.path for shard in catalogue.shards if not shard.entry.version), None):
+        index = run_in_subprocess(lambda: self._index(context.cache_dir or copy), self.threaded or bool(urls))
+        if blind := next((shard.path for shard in index.images.shards if not shard.entry.version), None):
             log.warning(
                 "The storage tells no version of %s, so a change that keeps its size will not be seen. "
                 "Restart the server after one.",
                 redact(blind),
             )
-        source = ShardSource(catalogue, copy, self.storage())
-        source.labels, source.classes = labels.settle(self, context, source.name)
+        source, names_digest = ShardSource(index.images, copy, self.storage()), index.images.names.digest()
+        if self.fields:
+            files: dict[str, EncodedSource] = {self.first_image: source}
+            for name, catalogue in index.files.items():
+                files[name] = ShardSource(catalogue, copy, self.storage(), self.fields[name].origin[0])
+            for name, file in files.items():
+                file.read_options = digest(self.fields[name].origin)
+            return FieldsSource(self, context, files, index.columns, source.name, names_digest)
+        source.labels, source.classes = index.labels.settle(self, context, source.name)
         source.read_options = digest(self._scan_options)
-        source.fingerprint = digest(catalogue.names.digest(), source.labelling())
+        source.fingerprint = digest(names_digest, source.labelling())
         return source
 
-    def _index(self, keep: Path | FlatCopy | None) -> tuple[Catalogue, Labels]:
-        storage, catalogue, labels = self.storage(), Catalogue(), Labels()
-        paths = expand(self.patterns, self.suffixes, storage)
-        progress = Progress(self.place, "files", len(paths))
+    def _index(self, keep: Path | FlatCopy | None) -> _Index:
+        storage, whole = self.storage(), _Index()
+        catalogue, paths = whole.images, expand(self.patterns, self.suffixes, storage)
+        progress, classes = Progress(self.place, "files", len(paths)), None
         for shard, index in each(lambda path: self._one(path, storage, keep), paths, any(map(is_url, paths))):
-            if catalogue.shards and index.classes != labels.names:
+            if classes not in (None, classes := (index.classes, index.field_classes)):
                 raise ServerError(f"{shard.path} and {paths[0]} name different classes.")
-            labels.names = index.classes
-            for name, label in zip(index.names, index.labels, strict=True):
+            whole.labels.names = index.classes
+            for row, name in enumerate(index.names):
                 catalogue.names.append(name)
                 try:
-                    labels.add(label)
+                    if not self.fields:
+                        whole.labels.add(index.labels[row])
+                    for key, cells in index.cells.items():
+                        whole.columns.add(key, self.fields[key], cells[row], index.field_classes.get(key))
                 except ValueError as error:
-                    raise ServerError(f"{shard.path}#{name} {error}.") from None
+                    raise ServerError(
+                        f"{shard.path}#{name}" + (f": {error}" if self.fields else f" {error}.")
+                    ) from None
             catalogue.offsets.extend(index.offsets)
             catalogue.lengths.extend(index.lengths)
+            for key, places in index.places.items():
+                other = whole.files.setdefault(
+                    key, Catalogue(catalogue.shards, catalogue.ends, catalogue.names)
+                )
+                other.offsets.extend(offset for offset, _ in places)
+                other.lengths.extend(length for _, length in places)
             catalogue.shards.append(shard._replace(first=len(catalogue.names) - len(index.names)))
             catalogue.ends.append(len(catalogue.names))
             progress.add()
         if not catalogue.names:
             raise ServerError(f"there are no images in {self.place}.")
-        return catalogue, labels
+        return whole
 
     def _one(self, path: str, storage: Storage, keep: Path | FlatCopy | None) -> tuple[Shard, ShardIndex]:
         def scan(copy: FlatCopy) -> ShardIndex:
@@ -154,9 +185,12 @@ class ShardedSpec(LabelledSpec):
         return Shard(path, file_version, entry, local_version, index.copied, saved), index
 
 
-class ShardSource(Source):
-    def __init__(self, catalogue: Catalogue, copy: FlatCopy | None, storage: Storage) -> None:
-        self.size = len(catalogue.names)
+class ShardSource(EncodedSource):
+    def __init__(
+        self, catalogue: Catalogue, copy: FlatCopy | None, storage: Storage, origin: str = ""
+    ) -> None:
+        """`origin` is the extension or column of a field other than the image that names the sample."""
+        self.size, self._origin = len(catalogue.names), origin
         self._remote = any(is_url(shard.path) and not shard.copied for shard in catalogue.shards)
         self.min_chunk = IN_FLIGHT if self._remote else 1
         self._catalogue, self._copy, self._storage = catalogue, copy, storage
@@ -167,7 +201,8 @@ class ShardSource(Source):
         self._states = shared_zeros((len(catalogue.shards),), np.int8)
 
     def name(self, index: int) -> str:
-        return f"{self._catalogue.shard(index).path}#{self._catalogue.names[index]}"
+        name = f"{self._catalogue.shard(index).path}#{self._catalogue.names[index]}"
+        return f"{name}:{self._origin}" if self._origin else name
 
     def refresh(self, indices: Sequence[int], pass_count: int) -> None:
         def look_up(number: int) -> None:
@@ -212,9 +247,6 @@ class ShardSource(Source):
     def read_ahead(self, indices: Sequence[int]) -> None:
         if self._remote:
             self._fetcher.expect(indices)
-
-    def read(self, key: SampleKey, decode: Decode) -> Sample:
-        return Sample({"image": decode(key.index, self.read_bytes)})
 
     def read_bytes(self, index: int) -> bytes:
         if self._has_changed(index):

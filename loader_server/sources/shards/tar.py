@@ -5,11 +5,14 @@ import lzma
 import posixpath
 import tarfile
 import zlib
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO, Literal, cast
+from typing import Any, BinaryIO, Literal, NamedTuple, cast
 
 from loader_server.config.fields import Location, OneOrMore
+from loader_server.sources.fields.spec import FieldSpec, split_ending
+from loader_server.sources.fields.values import cell_in_file
 from loader_server.sources.shards.index import FlatCopy, ShardIndex
 from loader_server.sources.shards.source import MAX_IMAGE_BYTES, ShardedSpec
 from loader_server.sources.storage.listing import is_image, is_junk
@@ -18,18 +21,47 @@ _LABEL_EXTENSIONS = ("cls", "class", "label")
 _MAX_LABEL_BYTES = 16 << 20
 
 
+class _Wanted(NamedTuple):
+    """One member that each sample should have."""
+
+    origin: str
+    """As the config names it."""
+    extensions: tuple[str, ...]
+    """Any one will do. Empty for any image."""
+    is_stored: bool
+    """Whether it is read when its sample is, and not into the index."""
+    is_optional: bool = False
+
+    def extension_of(self, name: str) -> str | None:
+        """The end of a member's name, in lower case, that would make it this one."""
+        if not self.extensions:
+            return name.rpartition(".")[2] if is_image(name) else None
+        return next((each for each in self.extensions if name.endswith(f".{each}")), None)
+
+
+class _Member(NamedTuple):
+    name: str
+    info: tarfile.TarInfo
+    place: tuple[int, int]
+    content: bytes
+
+
 @dataclass
 class _Sample:
     key: str
-    extensions: set[str] = field(default_factory=set)
-    image: str = ""
-    place: tuple[int, int] = (0, 0)
-    label: Any = None
+    members: dict[str, _Member] = field(default_factory=dict)
+    """By extension."""
+
+    def lacks(self, what: str) -> ValueError:
+        return ValueError(
+            f"has no {what} for {self.key}, whose members are: {', '.join(sorted(self.members))}."
+        )
 
 
 class TarSpec(ShardedSpec):
     paths_key = "shards"
     suffixes = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+    replaced_keys = ("image", "label")
 
     type: Literal["tar"]
     shards: OneOrMore[Location]
@@ -43,76 +75,153 @@ class TarSpec(ShardedSpec):
             tar = tarfile.open(fileobj=file, mode="r:*", encoding="utf-8")  # noqa: SIM115
         except (tarfile.TarError, EOFError, zlib.error):
             raise ValueError("is not a tar file, plain or packed by gzip, bzip2 or xz. Unpack it.") from None
-        index = ShardIndex(copied=tar.fileobj is not file)
+        index, wanted = ShardIndex(copied=tar.fileobj is not file), self._wanted()
         try:
-            samples = self._samples(tar, copy if index.copied else None)
+            members = list(_members(tar, list(wanted.values()), copy if index.copied else None))
             _check_end(tar)
         except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError) as error:
             raise ValueError(f"is cut short or damaged ({error}). Fetch or write it again.") from None
-        for sample in samples:
-            has = ", ".join(sorted(sample.extensions))
-            if sample.image and self.labels and self.label and sample.label is None:
-                raise ValueError(f"has no {self.label} for {sample.key}, whose members are: {has}.")
-            if sample.image:
-                index.add(sample.image, sample.place, sample.label)
-            elif sample.label is not None or any(is_image(f".{each}") for each in sample.extensions):
-                raise ValueError(
-                    f"has no {self.image or 'image'} for {sample.key}, whose members are: {has}."
-                )
+        for sample in _samples(members, list(wanted.values())):
+            found = {name: _find(sample, each, wanted.values()) for name, each in wanted.items()}
+            if any(found.values()) or any(is_image(f".{each}") for each in sample.members):
+                for name, each in wanted.items():
+                    if not found[name] and not each.is_optional:
+                        raise sample.lacks(each.origin)
+                (self._add_fields if self.fields else self._add_labelled)(index, sample, found)
         return index
 
-    def _samples(self, tar: tarfile.TarFile, copy: FlatCopy | None) -> list[_Sample]:
-        samples: list[_Sample] = []
-        by_key: dict[str, _Sample] = {}  # `tar cf` of a folder does not keep a sample's members together.
-        wanted = self.image.lower().lstrip(".") if self.image else None
-        for name, key, extension, member in _members(tar):
-            if key not in by_key or extension in by_key[key].extensions:
-                samples.append(_Sample(key))
-                by_key[key] = samples[-1]
-            sample = by_key[key]
-            sample.extensions.add(extension)
-            if extension == wanted or (wanted is None and is_image(name)):
-                if sample.image:
-                    raise ValueError(
-                        f"has two images with the key {key}: {sample.image} and {name}. A key ends at the first "
-                        f"dot of the file's name. Choose one with `image: {extension}`, or rename them."
-                    )
-                member = _checked(member, MAX_IMAGE_BYTES)
-                sample.image = name
-                sample.place = copy.add(_content(tar, member)) if copy else (member.offset_data, member.size)
-            elif (fields := self._label_fields(extension)) is not None:
-                sample.label = _label(name, _content(tar, _checked(member, _MAX_LABEL_BYTES)), fields)
-        return samples
+    def _wanted(self) -> dict[str, _Wanted]:
+        if self.fields:
+            usual = {"image": (), "label": _LABEL_EXTENSIONS}
+            return {
+                name: _Wanted(
+                    ending := each.inside[0].lower(),
+                    usual.get(ending, (ending,)),
+                    _is_stored(each),
+                    "default" in each.model_fields_set,
+                )
+                for name, each in self.fields.items()
+            }
+        image = (self.image.lower().lstrip("."),) if self.image else ()
+        label = (split_ending(self.label)[0].lower(),) if self.label else _LABEL_EXTENSIONS
+        wanted = {"image": _Wanted(self.image or "image", image, True)}
+        return wanted | (
+            {"label": _Wanted(self.label or "", label, False, not self.label)} if self.labels else {}
+        )
 
-    def _label_fields(self, extension: str) -> list[str] | None:
-        """None unless this member holds the label, and else the way to it inside the member."""
-        if not self.labels or not self.label:
-            return [] if self.labels and extension in _LABEL_EXTENSIONS else None
-        wanted = self.label.lstrip(".")
-        if extension.endswith("json") and wanted.lower().startswith(f"{extension}."):
-            return wanted[len(extension) + 1 :].split(".")
-        return [] if wanted.lower() == extension else None
+    def _add_labelled(self, index: ShardIndex, sample: _Sample, found: dict[str, Any]) -> None:
+        label = None
+        if member := found.get("label"):
+            label = _label(member.name, member.content, split_ending(self.label or "")[1])
+        elif self.labels and (
+            odd := [e for e in sample.members if e.rpartition(".")[2] in _LABEL_EXTENSIONS]
+        ):
+            raise ValueError(
+                f"{sample.lacks('cls')} Write `label: {odd[0]}`, or `labels: false` to use none."
+            )
+        index.add(found["image"].name, found["image"].place, label)
+
+    def _add_fields(self, index: ShardIndex, sample: _Sample, found: dict[str, Any]) -> None:
+        first = self.first_image
+        index.add(found[first].name, found[first].place, None)
+        for name, each in self.fields.items():
+            member = found[name]
+            if not _is_stored(each):
+                try:
+                    cell = member and cell_in_file(each, member.content, member.name, each.inside[1])
+                except ValueError as error:
+                    raise ValueError(f"has the field {name!r} of {sample.key}, which {error}.") from None
+                index.cells.setdefault(name, []).append(cell)
+            elif name != first:
+                index.places.setdefault(name, []).append(member.place)
 
 
-def _members(tar: tarfile.TarFile) -> Iterator[tuple[str, str, str, tarfile.TarInfo]]:
+def _is_stored(field: FieldSpec) -> bool:
+    """Whole JSON members are too large for an index of millions."""
+    is_whole = field.kind == "json" and not any(field.inside[1]) and "default" not in field.model_fields_set
+    return field.is_binary or is_whole
+
+
+def _members(tar: tarfile.TarFile, wanted: list[_Wanted], copy: FlatCopy | None) -> Iterator[_Member]:
+    """Those that may be wanted are read or copied at once, since a packed shard is slow to go back in."""
     stored: dict[str, tarfile.TarInfo] = {}
-    for member in tar:
+    for header in tar:
         # tar writes a file's second hard link as a link to the first.
-        stored[member.name] = stored.get(member.linkname, member) if member.islnk() else member
-        name = posixpath.normpath(member.name).lstrip("/")
-        folder, slash, file = name.rpartition("/")
-        stem, dot, extension = file.partition(".")
-        if dot and not member.isdir() and not any(map(is_junk, name.split("/"))):
-            yield name, folder + slash + stem, extension.lower(), stored[member.name]
+        stored[header.name] = info = stored.get(header.linkname, header) if header.islnk() else header
+        name = posixpath.normpath(header.name).lstrip("/")
+        if "." not in name.rpartition("/")[2] or header.isdir() or any(map(is_junk, name.split("/"))):
+            continue
+        uses = {each.is_stored for each in wanted if each.extension_of(name.lower())}
+        place, content = (info.offset_data, info.size), b""
+        if info.isreg() and not info.issparse():
+            if False in uses and info.size <= _MAX_LABEL_BYTES:
+                content = _content(tar, info)
+            if True in uses and copy and info.size <= MAX_IMAGE_BYTES:
+                place = copy.add(content or _content(tar, info))
+        yield _Member(name, info, place, content)
 
 
-def _checked(member: tarfile.TarInfo, most: int) -> tarfile.TarInfo:
+def _samples(members: list[_Member], wanted: list[_Wanted]) -> list[_Sample]:
+    """A key ends at the first dot of the file's name, or at a later one if all that is wanted has that key."""
+    having: defaultdict[str, set[int]] = defaultdict(set)
+    for member in members:
+        for number, each in enumerate(wanted):
+            if extension := each.extension_of(member.name.lower()):
+                having[member.name[: -len(extension) - 1]].add(number)
+    needed = {number for number, each in enumerate(wanted) if not each.is_optional}
+    whole = {
+        key
+        for key, numbers in having.items()
+        if len({wanted[n].extensions for n in numbers}) > 1 and numbers >= needed
+    }
+    # A lone image shows less: `0.seg.jpg` may belong to `0.jpg`, and `0.left.jpg` to `0.right.jpg`.
+    enough = {
+        key
+        for key, numbers in having.items()
+        if numbers >= needed and any(wanted[n].extensions for n in numbers)
+    }
+    samples: list[_Sample] = []
+    by_key: dict[str, _Sample] = {}  # `tar cf` of a folder does not keep a sample's members together.
+    for member in members:
+        folder, slash, file = member.name.rpartition("/")
+        parts = file.split(".")
+        keys = [folder + slash + ".".join(parts[:end]) for end in range(1, len(parts))]
+        likely = [key for key in reversed(keys) if key in whole] + [key for key in keys if key in enough]
+        key = (likely or keys)[0]
+        extension = member.name[len(key) + 1 :].lower()
+        if key not in by_key or extension in by_key[key].members:
+            samples.append(_Sample(key))
+            by_key[key] = samples[-1]
+        by_key[key].members[extension] = member
+    return samples
+
+
+def _find(sample: _Sample, one: _Wanted, wanted: Iterable[_Wanted]) -> _Member | None:
+    if one.extensions:
+        extensions = [each for each in sample.members if each in one.extensions]
+    else:
+        taken = {extension for other in wanted for extension in other.extensions}
+        extensions = [each for each in sample.members if is_image(f".{each}") and each not in taken]
+        if len(extensions) > 1:
+            first, second = (sample.members[each].name for each in extensions[:2])
+            raise ValueError(
+                f"has two images with the key {sample.key}: {first} and {second}. A key ends at the first dot "
+                f"of the file's name. Choose one with `image: {extensions[1]}`, serve both with `fields:`, or "
+                f"write `image: {second.rpartition('.')[2]}` if each is a sample."
+            )
+    if not extensions:
+        return None
+    member = sample.members[extensions[-1]]
+    _checked(member.info, MAX_IMAGE_BYTES if one.is_stored else _MAX_LABEL_BYTES)
+    return member
+
+
+def _checked(member: tarfile.TarInfo, most: int) -> None:
     name = member.name
     if not member.isreg() or member.issparse():
         raise ValueError(f"holds {name} as a link or a sparse file. Write it with `tar --dereference`.")
     if member.size > most:
         raise ValueError(f"holds {name}, which is larger than the {most >> 20:,} MiB that it may have.")
-    return member
 
 
 def _content(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
@@ -134,7 +243,7 @@ def _label(name: str, data: bytes, fields: list[str]) -> Any:
         if not isinstance(value, dict) or key not in value:
             raise ValueError(f"holds {name}, which has no field {key!r}: {value!r:.200}")
         value = value[key]
-    return value
+    return "" if value is None else value
 
 
 def _check_end(tar: tarfile.TarFile) -> None:
