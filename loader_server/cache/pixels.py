@@ -164,11 +164,7 @@ class PixelCache:
         return self.entries.read_many(offsets, height * width * channels).reshape(-1, *shape)
 
     def _on_disk(self, key: Key) -> Entry | None:
-        if self.disk:
-            for shrink in SHRINKS:
-                if entry := self.disk.get(_at(key, shrink)):
-                    return entry
-        return None
+        return self.disk.get(*[_at(key, shrink) for shrink in SHRINKS]) if self.disk else None
 
     def _over_disk(
         self, key: Key, facts: Facts, original: Callable[[], ImageReader], seconds: float = 0.0

@@ -17,7 +17,7 @@ from loader_server.pipeline.decoder import Decoder
 from loader_server.pipeline.description import CACHING, Description
 from loader_server.pipeline.flatten import Flat, Stacked, flatten
 from loader_server.pipeline.keys import Keys
-from loader_server.pipeline.read_ahead import reading_ahead
+from loader_server.pipeline.read_ahead import ReadAhead
 from loader_server.pipeline.results import DatasetSummary, Failure
 from loader_server.pipeline.retries import Retries
 from loader_server.runtime.inputs.reads import Reads
@@ -150,7 +150,7 @@ class Pipeline:
     def _download(
         self, indices: NDArray[np.int64], versions: NDArray[np.uint64], cache: PixelCache | None
     ) -> None:
-        kept = versions.any(1)
+        kept = np.asarray(versions.any(1))
         if cache and (downloads := self.decoder.downloads):
             keys = versions ^ self._salt
             for row in np.flatnonzero(kept & ~cache.holds(keys, any_shrink=True)):
@@ -180,15 +180,18 @@ class Pipeline:
                 return sample
 
             try:
-                return self._one(key, read, draws[row], cache, cache_key(row))
+                return self._one(key, read, draws[row], cache, cache_key(row), begun.pop(row, None))
             except _Changed:
                 return self._one(key, lambda: self._read(key), draws[row], None, None)
 
         indices = keys.indices.tolist()
         rows: Iterable[int] = range(len(indices))
+        begun: dict[int, LazyImage] = {}
         if cache and cache.disk:
-            fields = len(self.source.field_names)
-            rows = reading_ahead(cache, list(map(cache_key, rows)), fields, self._chain, draws)
+            ahead = ReadAhead(
+                cache, len(self.source.field_names), self._chain, self.decoder.options.max_pixels
+            )
+            rows, begun = ahead.rows(list(map(cache_key, rows)), draws), ahead.begun
         retries = self.retries.knowing(keys.known_bad, self.source.is_being_written)
         for row in rows:
             yield retries(one, indices[row], row)
@@ -202,6 +205,7 @@ class Pipeline:
         draws: Draws,
         cache: PixelCache | None,
         cache_key: Key | None,
+        begun: LazyImage | None = None,
     ) -> Flat:
         source, counts = self.source, self.decoder.counts
         index, misses = key.index, counts.misses
@@ -209,7 +213,11 @@ class Pipeline:
         for name, column in self._columns.items():
             sample.fields[name] = Value(column[index])
         source.complete(sample, key)
-        flat = flatten(source.arrange(self._chain(sample, draws)))
+        if begun and hit and sum(type(field) is not Value for field in sample.fields.values()) == 1:
+            sample.fields[source.field_names[0]] = begun.with_reader(sample.image.reader)
+        else:  # Other fields must follow the transforms from their start.
+            begun = None
+        flat = flatten(source.arrange(self._chain(sample, draws, begun is not None)))
         if hit and counts.misses == misses:
             counts.hits += 1
         return flat

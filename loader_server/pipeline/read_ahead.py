@@ -1,7 +1,7 @@
 """Starts the disk cache's reads for a chunk's samples before they are computed.
 
 A sample's random draws are known beforehand. So its transforms are run on an image without pixels, up to the
-point where they ask for some. That is only a hint: if it is wrong, a read is made later.
+point where they ask for some. If they then ask for others, a read is made later.
 """
 
 import functools
@@ -30,31 +30,36 @@ class _Probe(ImageReader):
         raise _Wanted(window, shrink)
 
 
-def reading_ahead(
-    cache: PixelCache, keys: Sequence[Key | None], fields: int, chain: Chain, draws: Sequence[Draws]
-) -> Iterator[int]:
-    """Each row, once the reads for it and for some after it are under way."""
-    assert cache.disk
-    disk, planned, runway = cache.disk, deque[float](), 0.0
-    for row in range(len(keys)):
-        if (
-            not planned or disk.share_ahead <= 0.5
-        ):  # Several at a time, while their code is in the CPU's cache.
-            while (ahead := row + len(planned)) < len(keys) and (not planned or disk.share_ahead < 1):
-                window = functools.partial(_window, chain, draws[ahead])
-                planned.append(cache.read_ahead(key, fields, window, runway) if (key := keys[ahead]) else 0.0)
-                runway += planned[-1]
-        yield row
-        runway -= planned.popleft()
+class ReadAhead:
+    def __init__(self, cache: PixelCache, fields: int, chain: Chain, max_pixels: int) -> None:
+        self.begun: dict[int, LazyImage] = {}
+        """By row, what `Chain.begin` has made of a lone image without needing its pixels."""
+        self._cache, self._fields, self._chain, self._max_pixels = cache, fields, chain, max_pixels
 
+    def rows(self, keys: Sequence[Key | None], draws: Sequence[Draws]) -> Iterator[int]:
+        """Each row, once the reads for it and for some after it are under way."""
+        cache, disk, planned, runway = self._cache, self._cache.disk, deque[float](), 0.0
+        assert disk
+        for row in range(len(keys)):
+            if (
+                not planned or disk.share_ahead <= 0.5
+            ):  # Several at a time, while the code is in the CPU's cache.
+                while (ahead := row + len(planned)) < len(keys) and (not planned or disk.share_ahead < 1):
+                    key, window = keys[ahead], functools.partial(self._window, ahead, draws[ahead])
+                    planned.append(cache.read_ahead(key, self._fields, window, runway) if key else 0.0)
+                    runway += planned[-1]
+            yield row
+            runway -= planned.popleft()
 
-def _window(chain: Chain, draws: Draws, facts: Facts) -> tuple[Region, int]:
-    sample = Sample({"image": LazyImage.of(_Probe(facts))})
-    try:
-        chain.begin(sample, draws)
-        sample.image.pixels()
-    except _Wanted as wanted:
-        return wanted.args[0], wanted.args[1]
-    except Exception:  # It is raised again, and reported, when the sample is computed.
-        pass
-    return (0, 0, 1, 1), 1
+    def _window(self, row: int, draws: Draws, facts: Facts) -> tuple[Region, int]:
+        sample = Sample({"image": LazyImage.of(probe := _Probe(facts), "uint8", self._max_pixels)})
+        try:
+            self._chain.begin(sample, draws)
+            if (image := sample.image).reader is probe and self._fields == 1:
+                self.begun[row] = image
+            image.pixels()
+        except _Wanted as wanted:
+            return wanted.args[0], wanted.args[1]
+        except Exception:  # It is raised again, and reported, when the sample is computed.
+            pass
+        return (0, 0, 1, 1), 1

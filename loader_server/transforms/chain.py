@@ -77,20 +77,26 @@ class Chain:
                 self._postprocessing, conversion = (), Conversion()
         self.finish = conversion.finish(tuple(eraser.fill for eraser in self._erasers))
         self._leading = tuple(takewhile(is_built_in, self._transforms))
-        self._own_draws = count_draws(self._transforms)
+        self._leading_draws, self._own_draws = count_draws(self._leading), count_draws(self._transforms)
         self.draws: int = self._own_draws + count_draws(self._erasers) + sum(v.draws for v in self._views)
         self.stackable = all(t.stackable for t in self._transforms) and not (self._views or self._erasers)
 
-    def __call__(self, sample: Sample, draws: Draws) -> dict[str, object]:
+    def __call__(self, sample: Sample, draws: Draws, begun: bool = False) -> dict[str, object]:
         """What the trainer gets for each field. With views, that is a list for each image."""
-        run(self._transforms, sample, draws)
+        if begun:
+            run(self._transforms[len(self._leading) :], sample, draws[self._leading_draws :])
+        else:
+            run(self._transforms, sample, draws)
         draws = draws[self._own_draws :]
         if self._views:
             return self._split(sample, draws)
         return {name: self._output(field, draws) for name, field in sample.fields.items()}
 
     def begin(self, sample: Sample, draws: Draws) -> None:
-        """Run the leading transforms that are built in, and so have no effect but on the sample."""
+        """Run the leading transforms that are built in, and so have no effect but on the sample.
+
+        To go on from there, call the chain with `begun`.
+        """
         run(self._leading, sample, draws)
 
     def on_stack(self, images: Pixels, draws: NDArray[np.float64]) -> Pixels | None:

@@ -7,7 +7,7 @@ a torn slot fails its own checksum. It is read with system calls, since a fault 
 import contextlib
 import os
 import struct
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -81,21 +81,22 @@ class Index:
         self._table: tuple[File, int] | None = None
         """The file, and its number of buckets."""
 
-    def get(self, key: Key) -> Entry | None:
+    def get(self, *keys: Key) -> Entry | None:
+        """The first that is there. They must have the same second word, and so the same bucket."""
         try:
-            found = self._find(key) or (self.reopen() and self._find(key))
+            found = self._find(keys) or (self.reopen() and self._find(keys))
         except OSError:
             return None
         if not found or _sealed(found[1][:-4]) != found[1]:
             return None
-        _, _, segment, offset, rows, row_size, seconds, *facts = _HEAD.unpack_from(found[1])
+        low, high, segment, offset, rows, row_size, seconds, *facts = _HEAD.unpack_from(found[1])
         sums = _SUMS.unpack_from(found[1], _HEAD.size)
-        return Entry(key, segment, offset, rows, row_size, seconds, Facts._make(facts), sums)
+        return Entry((low, high), segment, offset, rows, row_size, seconds, Facts._make(facts), sums)
 
     def remove(self, key: Key) -> None:
         """It takes no lock, so at worst it removes an entry that has just taken the slot."""
         with contextlib.suppress(OSError):
-            if found := self._find(key):
+            if found := self._find([key]):
                 file = self._folder.open(INDEX, os.O_WRONLY)
                 os.pwrite(file.descriptor, bytes(_SLOT), found[0])
 
@@ -127,15 +128,18 @@ class Index:
                 sums = _SUMS.pack(*entry.sums, *[0] * (_BANDS - len(entry.sums)))
                 write_all(file.descriptor, _sealed(head + sums), place)
 
-    def _find(self, key: Key) -> tuple[int, bytes] | None:
+    def _find(self, keys: Sequence[Key]) -> tuple[int, bytes] | None:
         """The slot's offset in the file, and its bytes."""
         if not (table := self._table):
             return None
-        start = _bucket(key, table[1]) * BLOCK
+        start = _bucket(keys[0], table[1]) * BLOCK
         bucket = os.pread(table[0].descriptor, BLOCK, start)
         discount(len(bucket))
-        at = bucket.find(_KEY.pack(*key))
-        return None if at % _SLOT else (start + at, bucket[at : at + _SLOT])
+        if keys[0][1].to_bytes(8, "little") in bucket:
+            for key in keys:
+                if (at := bucket.find(_KEY.pack(*key))) % _SLOT == 0:
+                    return start + at, bucket[at : at + _SLOT]
+        return None
 
     def _doubled(self, old: File) -> File:
         """Each bucket splits into two neighbours, so both files are gone through once, from start to end."""

@@ -59,11 +59,17 @@ class DiskCache:
         except (OSError, ValueError):
             return False
 
-    def get(self, key: Key) -> Entry | None:
-        if planned := self._planned.get(key):
-            return planned[0]
-        entry = self._index.get(key)
-        return entry if entry and self._file(entry) else None
+    def get(self, *keys: Key) -> Entry | None:
+        """The first that is there. They must have the same second word."""
+        for key in keys:
+            if planned := self._planned.get(key):
+                return planned[0]
+        while entry := self._index.get(*keys):
+            if self._file(entry):
+                return entry
+            if not (keys := keys[keys.index(entry.key) + 1 :]):
+                break
+        return None
 
     def read(self, entry: Entry, top: int = 0, rows: int = 1) -> Buffer | None:
         """These rows, end to end. None if they are damaged, or if making them again is quicker."""
