@@ -2,6 +2,7 @@
 
 import os
 import struct
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -48,6 +49,7 @@ def decoded(name: str, source: Any, flags: object, decode: Callable[[], Any]) ->
         return found
     current.counts.misses += 1
     settled = isinstance(source, np.ndarray) or is_settled(file)
+    began = time.thread_time()
     array = decode()
     if settled and isinstance(array, np.ndarray) and 0 < array.ndim <= _MOST_AXES:
         in_memory = array.transpose(np.argsort(array.strides)[::-1])
@@ -55,7 +57,7 @@ def decoded(name: str, source: Any, flags: object, decode: Callable[[], Any]) ->
             padding = (0,) * (_MOST_AXES - array.ndim)
             axes = *array.shape, *padding, *array.strides, *padding
             layout = _LAYOUT.pack(array.dtype.str.encode(), array.ndim, *axes)
-            keep_bytes(key, layout, in_memory.reshape(-1).view(np.uint8).data)
+            keep_bytes(key, time.thread_time() - began, layout, in_memory.reshape(-1).view(np.uint8).data)
     return array
 
 

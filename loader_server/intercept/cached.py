@@ -6,6 +6,7 @@ import os
 import stat
 import struct
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -100,8 +101,15 @@ class CachedImage(ImageReader):
     """Pixels from the cache where they are there. What `read` gives may be a view of it, so go through `use`."""
 
     def __init__(
-        self, key: Key | None, height: int, width: int, make: ImageReader | Callable[[], ImageReader]
+        self,
+        key: Key | None,
+        height: int,
+        width: int,
+        make: ImageReader | Callable[[], ImageReader],
+        seconds: float = 0.0,
     ) -> None:
+        """`seconds` is what making a reader has taken so far. The disk tier weighs its reads against that."""
+        self.seconds = seconds
         self.height, self.width = height, width
         self._key, self._cache = key, current.cache if key else None
         self._made = make
@@ -127,12 +135,15 @@ class CachedImage(ImageReader):
         if callable(self._made) and (found := self._cache.find(self._key, self._original)):
             current.counts.hits += self._uses == 1
             return found
-        return self._cache.caching(self._key, self._original()) if self._keep else self._original()
+        original = self._original()
+        return self._cache.caching(self._key, original, self.seconds) if self._keep else original
 
     def _original(self) -> ImageReader:
         """One crop decodes only its window. With a second, more are likely to come."""
         if callable(self._made):
+            began = time.thread_time()
             self._made = self._made()
+            self.seconds += time.thread_time() - began
         if self._uses > 1 and not isinstance(self._made, DecodedOnce | Decoded):
             self._made = DecodedOnce(self._made)
         return self._made
@@ -184,7 +195,8 @@ def find_bytes(key: Key, parse: Callable[[Pixels], T]) -> T | None:
         return _checked(cache, read)
 
 
-def keep_bytes(key: Key, *parts: Any) -> None:
+def keep_bytes(key: Key, seconds: float, *parts: Any) -> None:
+    """Having them saves `seconds`."""
     if current.cache:
         with inside:
-            current.cache.caching(key, _Row(*parts)).read((0, 0, 1, 0))
+            current.cache.caching(key, _Row(*parts), seconds).read((0, 0, 1, 0))

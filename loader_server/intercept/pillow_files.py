@@ -9,6 +9,7 @@ import io
 import marshal
 import os
 import struct
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -137,6 +138,7 @@ def load_lazily(image: Any) -> bool:
     if not version and (data is None or data != _whole(file)):
         (version, data, key, note), attributes = _identify(file, read=True), b""
     make: ImageReader | Callable[[], ImageReader]
+    seconds = 0.0
     if note:
         if version:
             leave_unread(file)
@@ -144,16 +146,17 @@ def load_lazily(image: Any) -> bool:
         make = lambda: _open(data or _read_again(name, version), mode)  # noqa: E731
     else:
         key = key if not version or is_settled(file) else None
-        data = data or _whole(file)
+        began, data = time.thread_time(), data or _whole(file)
         try:
             note, make = _PNG + _after_pixels(data) if is_png else attributes or b"-", _open(data, image.mode)
         except Exception:
             return False
         if (make.width, make.height) != image.size:
             return False
+        seconds = time.thread_time() - began
         if key:
-            keep_bytes(step_key(key, "note"), note)
-    source = CachedImage(key, image.height, image.width, make)
+            keep_bytes(step_key(key, "note"), seconds, note)
+    source = CachedImage(key, image.height, image.width, make, seconds)
     image.tile, image.readonly, image.map = [], 0, None
     make_lazy(image, Pending(LazyImage.of(source), blank(image.mode), source, key))
     if is_png:  # Text and EXIF may follow the pixels.
@@ -221,12 +224,13 @@ class _CachedWebP:
         return getattr(self._decoder, name)
 
     def get_next(self) -> Any:
+        began = time.thread_time()
         if frame := find_bytes(self._key, lambda kept: marshal.loads(kept.data)):
             current.counts.hits += 1
             sped_up["Image.open"] += 1
         elif frame := self._decoder.get_next():
             current.counts.misses += 1
-            keep_bytes(self._key, marshal.dumps(frame))
+            keep_bytes(self._key, time.thread_time() - began, marshal.dumps(frame))
         return frame
 
 

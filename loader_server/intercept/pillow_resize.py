@@ -55,7 +55,8 @@ def resize(
         sped_up["Image.resize"] += 1
     if pending.key and _is_fixed(mode, rows, columns, height, width):
         key = step_key(pending.key, (width, height, kind or int(method)))
-        kept = CachedImage(key, height, width, lambda: Decoded(pending.use(compute, keep=False)))
+        spent = pending.source.seconds if pending.source else 0.0
+        kept = CachedImage(key, height, width, lambda: Decoded(pending.use(compute, keep=False)), spent)
         return derived(image, Pending(LazyImage.of(kept), pending.blank, kept, key))
     return derived(image, Pending(LazyImage.of(Decoded(pending.use(compute))), pending.blank))
 
