@@ -39,6 +39,19 @@ Size = Annotated[Literal["auto"] | Bytes, expecting("auto, 0, or a size such as 
 Workers = Annotated[Literal["auto"] | Annotated[int, Field(ge=1, le=1024)], expecting("auto, or 1 to 1024")]
 
 
+def _check_range(limits: tuple[float, float]) -> tuple[float, float]:
+    if limits[0] >= limits[1]:
+        raise ValueError("the ends are in the wrong order")
+    return limits
+
+
+Range = Annotated[
+    tuple[float, float], AfterValidator(_check_range), expecting("[low, high], such as [0, 4095]")
+]
+Level = Annotated[int, Field(ge=0, le=255)]
+Background = Annotated[Level | tuple[Level, Level, Level], expecting("0 to 255, or [red, green, blue]")]
+
+
 class CacheConfig(Section):
     memory: Size = Field("auto", description="Decoded pixels kept in memory.")
     window: Size = Field("auto", description="Finished samples kept for other trainers.")
@@ -57,6 +70,12 @@ class DatasetConfig(Section):
     max_bad: float = Field(0.01, ge=0, le=1, description="The share of samples that may be replaced.")
     exif: Literal["apply", "ignore"] = "apply"
     max_pixels: int = Field(200_000_000, ge=1, description="A larger image is refused before it is decoded.")
+    range: Range | None = Field(None, description="What maps to 0 and 255 in files deeper than 8 bits.")
+    background: Background | None = Field(None, description="What shows through transparent pixels.")
+    pages: Literal["first"] | None = Field(None, description="Drops the further pages of a TIFF.")
+    bands: Literal["first"] | None = Field(
+        None, description="Drops the bands of a TIFF beyond its grey or RGB."
+    )
 
 
 class Settings(Section):

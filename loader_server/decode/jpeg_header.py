@@ -25,6 +25,7 @@ class Header(NamedTuple):
     single_scan: bool
     """Grey or three channels, in one Huffman-coded scan: a window of it can be decoded."""
     exif: bytes | None
+    xmp: bytes | None = None
 
     def resized(self, data: bytes | memoryview, height: int, width: int) -> bytes:
         """The header's bytes, claiming another size."""
@@ -34,7 +35,7 @@ class Header(NamedTuple):
 
 def read_header(data: bytes) -> Header:
     """Also refuses a file that is cut short: a partial decode would notice that only for some crops."""
-    at, frame, kind, exif = 2, 0, 0, None
+    at, frame, kind, exif, xmp = 2, 0, 0, None, None
     try:
         while True:
             at = data.index(0xFF, at) + 1
@@ -48,6 +49,8 @@ def read_header(data: bytes) -> Header:
                 frame, kind = body, marker
             elif marker == _APP1 and exif is None and data.startswith(b"Exif\0\0", body):
                 exif = data[body:at]
+            elif marker == _APP1 and data.startswith(b"http://ns.adobe.com/xap/1.0/\0", body):
+                xmp = data[body:at]
         data.rindex(END, at)
     except (ValueError, IndexError):
         raise BadSample(f"is cut short ({len(data):,} bytes, no end marker)") from None
@@ -56,4 +59,4 @@ def read_header(data: bytes) -> Header:
     if not frame or not sampling or not 0 < height <= _MAX_SIDE or not 0 < width <= _MAX_SIDE:
         raise BadSample("has a damaged JPEG header")
     single = kind in _SEQUENTIAL and precision == 8 and components in (1, 3) and data[body] == components
-    return Header(height, width, components, frame + 1, at, single, exif)
+    return Header(height, width, components, frame + 1, at, single, exif, xmp)

@@ -1,8 +1,10 @@
 """A decoder for the common kinds of PNG that is twice as fast as Pillow's, and gives the same bytes."""
 
 import struct
+import zlib
 
 import kornia_rs
+from PIL import PngImagePlugin
 
 from loader_server.sample.reader import Pixels
 
@@ -25,6 +27,33 @@ def decode_png(data: bytes) -> Pixels | None:
     except Exception:  # It raises nothing narrower.
         return None
     return pixels[..., 0] if pixels.shape[2] == 1 else pixels
+
+
+def without_large_chunks(data: bytes) -> bytes:
+    """Leaves out the colour profiles and texts for whose size Pillow would refuse a PNG. They change no pixel."""
+    kept, start, offset = [], 0, 8
+    while data.startswith(_START) and offset + 12 <= len(data):
+        length, kind = _CHUNK.unpack_from(data, offset)
+        end = offset + length + 12
+        if kind in (b"iCCP", b"zTXt", b"iTXt") and _unpacks_too_large(kind, data[offset + 8 : end - 4]):
+            kept.append(data[start:offset])
+            start = end
+        offset = end
+    return b"".join([*kept, data[start:]]) if kept else data
+
+
+def _unpacks_too_large(kind: bytes, body: bytes) -> bool:
+    packed = body.partition(b"\0")[2][
+        1:
+    ]  # After the name, a byte for the method, or for whether it is packed.
+    if kind == b"iTXt":
+        packed = packed[1:].split(b"\0", 2)[-1]
+    unpacker = zlib.decompressobj()
+    try:
+        unpacker.decompress(packed, PngImagePlugin.MAX_TEXT_CHUNK)
+    except zlib.error:
+        return False
+    return bool(unpacker.unconsumed_tail)
 
 
 def _is_plain(data: bytes) -> bool:

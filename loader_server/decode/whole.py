@@ -1,9 +1,9 @@
 """Decoding a whole image, of any format, as Pillow does."""
 
+import contextlib
 import io
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, cast
 
 import cv2
@@ -11,15 +11,23 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageFile, UnidentifiedImageError
 
+from loader_server.decode.extensions import missing_decoder
 from loader_server.decode.png import decode_png
 from loader_server.errors import BadSample
 from loader_server.sample.reader import Pixels
 
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
+_COMMON = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
+_NEVER = ("EPS", "WMF", "IPTC", "BUFR", "GRIB", "HDF5", "MPEG")
+"""EPS starts Ghostscript, IPTC opens any other format, and Pillow only recognises the rest."""
+_BRANDS = {
+    **dict.fromkeys((b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1"), ".heic"),
+    **dict.fromkeys((b"avif", b"avis"), ".avif"),
+}
+_JPEG_XL = (b"\xff\x0a", b"\0\0\0\x0cJXL ")
 _TO_RGB = {"L": cv2.COLOR_GRAY2RGB, "RGBA": cv2.COLOR_RGBA2RGB}
 
 
-@contextmanager
+@contextlib.contextmanager
 def decoding() -> Iterator[None]:
     """Whatever Pillow raises for bytes that are already in memory means that they are damaged."""
     # The user's code often turns this on, for itself. Here it would mean grey filler.
@@ -30,7 +38,7 @@ def decoding() -> Iterator[None]:
     except (BadSample, MemoryError):
         raise
     except UnidentifiedImageError:
-        raise BadSample(f"is damaged, or not an image ({', '.join(FORMATS)})") from None
+        raise BadSample("is damaged, or not an image in a format that Pillow decodes") from None
     except Exception as error:
         raise BadSample(f"cannot be decoded ({error})") from None
     finally:
@@ -42,11 +50,34 @@ def open_image(data: bytes) -> Image.Image:
     if not data:
         raise BadSample("is empty")
     with warnings.catch_warnings(action="ignore"):
-        return Image.open(io.BytesIO(data), formats=FORMATS)
+        with contextlib.suppress(UnidentifiedImageError):
+            return Image.open(io.BytesIO(data), formats=_COMMON)
+        Image.init()
+        with contextlib.suppress(UnidentifiedImageError):
+            return Image.open(io.BytesIO(data), formats=[name for name in Image.ID if name not in _NEVER])
+        return _open_other(data)
+
+
+def _open_other(data: bytes) -> Image.Image:
+    if data.startswith(_JPEG_XL):
+        raise BadSample("is JPEG XL, which Pillow cannot read. Convert it with djxl")
+    extension = _BRANDS.get(data[8:12], "") if data[4:8] == b"ftyp" else ""
+    if fix := missing_decoder(extension):
+        raise BadSample(f"is a {extension} file, whose decoder is not installed: {fix}")
+    if extension != ".heic":
+        raise UnidentifiedImageError
+    from pillow_heif import HeifImageFile  # Not registered with Pillow, which the user's code shares.
+
+    return cast(Image.Image, cast(Any, HeifImageFile)(io.BytesIO(data)))
+
+
+def check_size(height: int, width: int, max_pixels: int) -> None:
+    if height * width > max_pixels:
+        raise BadSample(f"has {width:,} x {height:,} pixels, more than max_pixels ({max_pixels:,})")
 
 
 def decode_whole(data: bytes, shrink: int = 1) -> Pixels:
-    """The image as it is stored. Only a JPEG can be shrunk."""
+    """An 8-bit image as it is stored. Only a JPEG can be shrunk."""
     with decoding():
         image = open_image(data)
         if shrink > 1:
@@ -60,22 +91,11 @@ def stored_values(image: Image.Image, data: bytes) -> NDArray[Any]:
 
 
 def to_rgb(image: Image.Image, data: bytes) -> Pixels:
+    """What `convert("RGB")` gives."""
     if image.mode == "RGB":
         return stored_values(image, data)
     if image.mode in _TO_RGB:
         return cast(Pixels, cv2.cvtColor(stored_values(image, data), _TO_RGB[image.mode]))
-    if image.mode.startswith("I") or image.mode == "F":
-        image = Image.fromarray(_to_8_bits(image))
     image.load()
     image.info.pop("transparency", None)  # It is dropped anyway, and Pillow would warn of that.
     return np.asarray(image.convert("RGB"))
-
-
-def _to_8_bits(image: Image.Image) -> Pixels:
-    """Pillow would clip deep grey images to white. Take the high byte, as it does for deep colour."""
-    values = np.asarray(image)
-    top = 1 if image.mode == "F" else 65535
-    if not (values.min() >= 0 and values.max() <= top):
-        raise BadSample(f"holds {values.dtype} values outside 0 to {top}, which have no 8-bit meaning")
-    scaled: Pixels = (np.rint(values * 255) if image.mode == "F" else values >> 8).astype(np.uint8)
-    return scaled

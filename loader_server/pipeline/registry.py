@@ -17,6 +17,7 @@ from loader_server.cache.memory import MemoryCache
 from loader_server.cache.pixels import open_cache
 from loader_server.config.model import Config
 from loader_server.config.reader import find_edit
+from loader_server.decode.extensions import EXTENSIONS
 from loader_server.decode.self_check import check_window_decoder
 from loader_server.errors import ServerError
 from loader_server.intercept.session import install
@@ -26,6 +27,7 @@ from loader_server.pipeline.downloads import Downloads
 from loader_server.pipeline.pipeline import Pipeline
 from loader_server.pipeline.results import DatasetSummary, Inspected
 from loader_server.pipeline.retries import Retries
+from loader_server.pipeline.survey import check_images
 from loader_server.runtime.inputs.recorder import Recorder
 from loader_server.runtime.inputs.records import Inputs, count_changes
 from loader_server.runtime.logs import log
@@ -33,7 +35,7 @@ from loader_server.runtime.open_files import reopened_after_fork
 from loader_server.sources.base import Context, Source
 from loader_server.sources.labels.classes import check_splits
 from loader_server.sources.python import PythonSpec
-from loader_server.sources.storage.listing import EXTENSIONS, is_image
+from loader_server.sources.storage.listing import is_image
 from loader_server.sources.table import parse_source
 from loader_server.sources.versions import FileVersions
 from loader_server.transforms.chain import Chain
@@ -159,6 +161,11 @@ class DatasetRegistry:
 
     def _build(self, name: str) -> Pipeline:
         source, description = self.source(name), self._describe(name)
+        if source.has_state:
+            if stated := description.options.model_fields_set & {"range", "background", "pages", "bands"}:
+                raise ServerError(f"`{min(stated)}` cannot apply, since your Dataset decodes its own images.")
+        elif not self._earlier:
+            check_images(source, description.options)
         if source.optimize != "none":
             install()  # Only now, since it looks at which libraries the user's code has imported.
         if source not in self._file_versions:

@@ -8,7 +8,7 @@ import numpy as np
 
 from loader_protocol.hashing import digest
 from loader_server.errors import ServerError
-from loader_server.runtime.inputs.records import is_being_written, local_version
+from loader_server.runtime.inputs.records import is_being_written
 from loader_server.runtime.subprocesses import run_in_subprocess
 from loader_server.sources.base import EncodedSource
 from loader_server.sources.names import Names
@@ -55,14 +55,13 @@ class FileSource(EncodedSource):
     def read_bytes(self, index: int) -> bytes:
         if is_url(path := self.name(index)):
             return self._remote_files(path).read(index)
-        with open(path, "rb", buffering=0) as file:
-            return file.read()
+        return self._storage.read(path)
 
     def file_version(self, index: int) -> bytes:
         path = self.name(index)
         if is_url(path):
             return path.encode(errors="surrogatepass") + self._remote_files(path).file_version(index)
-        return local_version(path)
+        return self._storage.local_version(path)
 
     def is_being_written(self, index: int) -> bool:
         return is_being_written(self.name(index))

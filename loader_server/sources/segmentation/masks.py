@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field
 
-from loader_server.decode.formats import check_size
-from loader_server.decode.orientation import read_orientation, upright
-from loader_server.decode.whole import decoding, open_image, stored_values, to_rgb
+from loader_server.decode.formats import open_sized
+from loader_server.decode.orientation import orientation_of, upright
+from loader_server.decode.whole import decoding, stored_values, to_rgb
 from loader_server.errors import BadSample, ServerError
 from loader_server.sample.field import check_same_size
 from loader_server.sample.mask import Mask, narrowest
@@ -109,8 +109,7 @@ class MaskReader:
 
     def __call__(self, data: bytes) -> Mask:
         with decoding():
-            image = open_image(data)
-            check_size(image.height, image.width, self.max_pixels)
+            image = open_sized(data, self.max_pixels)
             by_colour = self.label_map and self.label_map.by_colour
             values = to_rgb(image, data) if by_colour else stored_values(image, data)
         if image.format == "JPEG" and not self.label_map:
@@ -123,7 +122,7 @@ class MaskReader:
             values = self.label_map(values)
         elif values.dtype != np.uint8 or not 0 <= self.ignore <= 255:
             values = narrowest(values.astype(np.int32), self.ignore)
-        orientation = read_orientation(image.info.get("exif"))
+        orientation = 1 if image.format == "TIFF" else orientation_of(image)
         if orientation != 1 and self.apply_exif is None:
             raise ServerError("has an EXIF orientation. Give the datasets that use it the same `exif:`.")
         return Mask(upright(values, orientation if self.apply_exif else 1), self.ignore)

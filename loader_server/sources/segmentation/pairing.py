@@ -3,8 +3,8 @@
 import os
 from collections.abc import Iterable, Iterator
 
+from loader_server.decode.extensions import EXTENSIONS
 from loader_server.errors import ServerError
-from loader_server.sources.storage.listing import EXTENSIONS
 
 
 class Stems:

@@ -1,5 +1,6 @@
 """Images with a mask of class numbers each, matched by name."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -17,6 +18,7 @@ from loader_server.sources.names import Names
 from loader_server.sources.segmentation.masks import Entries, Label, MaskFiles, mask_reader
 from loader_server.sources.segmentation.pairing import Stems, pair_up
 from loader_server.sources.storage.listing import images_under, scan
+from loader_server.sources.storage.selection import Extensions, Selection
 from loader_server.sources.storage.storage import Storage
 from loader_server.sources.storage.urls import is_url
 
@@ -29,6 +31,7 @@ class SegmentationSpec(ClassesSpec):
     masks: Location
     image_suffix: str = ""
     mask_suffix: str = ""
+    extensions: Extensions | None = None
     split: Location | None = None
     label_map: Entries | None = None
     ignore: Label = 255
@@ -42,12 +45,13 @@ class SegmentationSpec(ClassesSpec):
 
     def open(self, context: Context) -> Source:
         storage = Storage(self.storage_options)
-        image_names, mask_names = run_in_subprocess(
+        image_names, mask_names, left_out = run_in_subprocess(
             lambda: self._pairs(storage)
         )  # The child's lists end with it.
         reader = mask_reader(self.label_map, self.ignore, self, context)
         masks = MaskFiles(FileSource(self.masks, mask_names, storage), reader)
         source = SegmentationSource(self.images, image_names, storage, masks)
+        source.left_out.update(left_out)
         if stated := self.stated(context):
             source.classes = stated.by_label()
             log_origin(stated, context)
@@ -77,8 +81,10 @@ class SegmentationSpec(ClassesSpec):
                         f"`classes: {name}` or `classes: {OWN}`."
                     )
 
-    def _pairs(self, storage: Storage) -> tuple[Names, Names]:
-        image_files, mask_files = _files(self.images, storage), _files(self.masks, storage)
+    def _pairs(self, storage: Storage) -> tuple[Names, Names, Counter[str]]:
+        selections = {root: Selection(self.extensions) for root in (self.images, self.masks)}
+        listed = {root: _files(root, storage, selection) for root, selection in selections.items()}
+        image_files, mask_files = listed[self.images], listed[self.masks]
         if self.images == self.masks and self.image_suffix == self.mask_suffix:
             raise ServerError("images and masks share a folder. Tell them apart with mask_suffix.")
         # Either folder may hold the other's files. Those that the narrower rule takes are not the wider one's.
@@ -90,7 +96,9 @@ class SegmentationSpec(ClassesSpec):
             found[side] = Stems(root, (name for name in files if f"{root}/{name}" not in taken), suffix)
             if not found[side].files:
                 ending = f" whose names end in {suffix!r}" if suffix else ""
-                raise ServerError(f"there are no {('images', 'masks')[side]}{ending} in {root}.")
+                raise ServerError(
+                    f"there are no {('images', 'masks')[side]}{ending} in {root}{selections[root].instead()}."
+                )
             taken = {f"{root}/{name}" for names in found[side].files.values() for name in names}
         images, masks = found[0], found[1]
         stems = images.listed_in(self.split, _text(self.split, storage)) if self.split else images.files
@@ -100,13 +108,27 @@ class SegmentationSpec(ClassesSpec):
             mask_names.append(mask)
         if not image_names:
             raise ServerError(f"{self.split} names no images.")
-        return image_names, mask_names
+        selections[self.images].refuse_loss(self.images)
+        left_out = sum((selection.left_out() for selection in selections.values()), Counter[str]())
+        if not self.split:
+            left_out["masks that have no image"] = len(masks.files) - len(image_names)
+        named = {
+            f"{side.root}/{name}"
+            for side in (images, masks)
+            for names in side.files.values()
+            for name in names
+        }
+        everything = {f"{root}/{name}" for root, names in listed.items() for name in names}
+        left_out["images whose names do not end in image_suffix or mask_suffix"] = len(everything - named)
+        return image_names, mask_names, left_out
 
 
-def _files(root: str, storage: Storage) -> list[str]:
+def _files(root: str, storage: Storage, selection: Selection) -> list[str]:
     progress = Progress(root, "files")
-    folders, loose = scan(root, storage, progress)
-    return loose + [name for folder in folders for name in images_under(root, folder, storage, progress)]
+    folders, loose = scan(root, storage, progress, selection)
+    return loose + [
+        name for folder in folders for name in images_under(root, folder, storage, progress, selection)
+    ]
 
 
 def _text(path: str, storage: Storage) -> str:

@@ -40,6 +40,7 @@ class ShardIndex:
     cells: dict[str, list[Any]] = field(default_factory=dict)
     """The values of the other fields."""
     field_classes: dict[str, list[str]] = field(default_factory=dict)
+    left_out: dict[str, int] = field(default_factory=dict)
 
     def add(self, name: str, place: tuple[int, int], label: object) -> None:
         self.names.append(name)

@@ -6,7 +6,8 @@ import errno
 import os
 from abc import abstractmethod
 from array import array
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, ClassVar, NamedTuple
@@ -71,6 +72,7 @@ class _Index:
     files: dict[str, Catalogue] = field(default_factory=dict)
     """For each further field that is read with the image. They share its shards and names."""
     columns: Columns = field(default_factory=Columns)
+    left_out: Counter[str] = field(default_factory=Counter)
 
 
 class ShardedSpec(FieldsSpec):
@@ -114,6 +116,7 @@ class ShardedSpec(FieldsSpec):
                 redact(blind),
             )
         source, names_digest = ShardSource(index.images, copy, self.storage()), index.images.names.digest()
+        source.left_out.update(index.left_out)
         if self.fields:
             files: dict[str, EncodedSource] = {self.first_image: source}
             for name, catalogue in index.files.items():
@@ -134,6 +137,7 @@ class ShardedSpec(FieldsSpec):
             if classes not in (None, classes := (index.classes, index.field_classes)):
                 raise ServerError(f"{shard.path} and {paths[0]} name different classes.")
             whole.labels.names = index.classes
+            whole.left_out.update(index.left_out)
             for row, name in enumerate(index.names):
                 catalogue.names.append(name)
                 try:
@@ -161,28 +165,7 @@ class ShardedSpec(FieldsSpec):
         return whole
 
     def _one(self, path: str, storage: Storage, keep: Path | FlatCopy | None) -> tuple[Shard, ShardIndex]:
-        def scan(copy: FlatCopy) -> ShardIndex:
-            with storage.open(path) as file:
-                return self.scan(file, copy)
-
-        try:
-            if not is_url(path):
-                watch(path)
-            local_version = None if is_url(path) else _version(os.stat(path))
-            entry, saved = storage.entry(path), None
-            # With no version to go by, the shard counts as new in each run.
-            file_version = digest(entry[:3]) if entry.version else os.urandom(8).hex()
-            if isinstance(keep, Path):
-                saved = SavedIndex(keep, (path, self._scan_options), file_version)
-                index = saved.load() or saved.build(scan)
-            else:
-                assert keep
-                index = scan(keep)
-        except OSError as error:
-            raise ServerError(f"cannot read {redact(path)}: {error.strerror or error}.") from None
-        except ValueError as error:
-            raise ServerError(f"{redact(path)} {error}") from None
-        return Shard(path, file_version, entry, local_version, index.copied, saved), index
+        return open_shard(path, storage, keep, self.scan, self._scan_options)
 
 
 class ShardSource(EncodedSource):
@@ -256,47 +239,84 @@ class ShardSource(EncodedSource):
     def _read(self, index: int) -> bytes:
         catalogue = self._catalogue
         shard, offset, length = catalogue.shard(index), catalogue.offsets[index], catalogue.lengths[index]
-        if shard.copied:
-            return self._read_copy(shard.saved, offset, length)
         try:
-            if shard.local_version is None:
-                data = self._read_remote(shard, range(offset, offset + length)) if length else b""
-            else:
-                data, version = _read_range(shard.path, offset, length)
-                data = data if version == shard.local_version else b""
+            return read_place(shard, offset, length, self._storage, self._copy)
         except OSError as error:
             raise OSError(error.errno, error.strerror, self.name(index)) from None
-        if len(data) != length:
-            raise _changed()
-        return data
 
-    def _read_remote(self, shard: Shard, span: range) -> bytes:
-        try:
-            data, entry = self._storage.fetch(shard.path, span)
-        except OSError as error:
-            if error.errno == errno.ERANGE:
-                raise _changed() from None
-            raise
-        if not _is_same(shard, entry or self._storage.entry(shard.path)):
-            raise _changed()
-        return data
 
-    def _read_copy(self, saved: SavedIndex | None, offset: int, length: int) -> bytes:
-        try:
-            if saved:
-                record = _read_range(saved.copy_path, offset, length)[0]
-            else:
-                assert self._copy
-                record = os.pread(self._copy.descriptor, length, offset)
-        except FileNotFoundError:
-            record = b""
-        if (data := verified(record)) is None:
-            if saved:
-                saved.index_path.unlink(missing_ok=True)
-            raise ServerError(
-                "has a copy in the cache that is damaged or gone. Restart the server to renew it."
-            )
-        return data
+def open_shard(
+    path: str,
+    storage: Storage,
+    keep: Path | FlatCopy | None,
+    index_file: Callable[[BinaryIO, FlatCopy], ShardIndex],
+    options: object,
+) -> tuple[Shard, ShardIndex]:
+    """`options` stands for what `index_file` does, in the name of a saved index."""
+
+    def scan(copy: FlatCopy) -> ShardIndex:
+        with storage.open(path) as file:
+            return index_file(file, copy)
+
+    try:
+        if not is_url(path):
+            watch(path)
+        local_version = None if is_url(path) else _version(os.stat(path))
+        entry, saved = storage.entry(path), None
+        # With no version to go by, the shard counts as new in each run.
+        file_version = digest(entry[:3]) if entry.version else os.urandom(8).hex()
+        if isinstance(keep, Path):
+            saved = SavedIndex(keep, (path, options), file_version)
+            index = saved.load() or saved.build(scan)
+        else:
+            assert keep
+            index = scan(keep)
+    except OSError as error:
+        raise ServerError(f"cannot read {redact(path)}: {error.strerror or error}.") from None
+    except ValueError as error:
+        raise ServerError(f"{redact(path)} {error}") from None
+    return Shard(path, file_version, entry, local_version, index.copied, saved), index
+
+
+def read_place(shard: Shard, offset: int, length: int, storage: Storage, copy: FlatCopy | None) -> bytes:
+    if shard.copied:
+        return _read_copy(shard.saved, offset, length, copy)
+    if shard.local_version is None:
+        data = _read_remote(shard, range(offset, offset + length), storage) if length else b""
+    else:
+        data, version = _read_range(shard.path, offset, length)
+        data = data if version == shard.local_version else b""
+    if len(data) != length:
+        raise _changed()
+    return data
+
+
+def _read_remote(shard: Shard, span: range, storage: Storage) -> bytes:
+    try:
+        data, entry = storage.fetch(shard.path, span)
+    except OSError as error:
+        if error.errno == errno.ERANGE:
+            raise _changed() from None
+        raise
+    if not _is_same(shard, entry or storage.entry(shard.path)):
+        raise _changed()
+    return data
+
+
+def _read_copy(saved: SavedIndex | None, offset: int, length: int, copy: FlatCopy | None) -> bytes:
+    try:
+        if saved:
+            record = _read_range(saved.copy_path, offset, length)[0]
+        else:
+            assert copy
+            record = os.pread(copy.descriptor, length, offset)
+    except FileNotFoundError:
+        record = b""
+    if (data := verified(record)) is None:
+        if saved:
+            saved.index_path.unlink(missing_ok=True)
+        raise ServerError("has a copy in the cache that is damaged or gone. Restart the server to renew it.")
+    return data
 
 
 def _is_same(shard: Shard, entry: Entry) -> bool:

@@ -1,19 +1,19 @@
 """WebDataset shards: tar files in which the members with one key make a sample."""
 
 import json
-import lzma
 import posixpath
 import tarfile
-import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO, Literal, NamedTuple, cast
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 from loader_server.config.fields import Location, OneOrMore
+from loader_server.decode.extensions import way_to_serve
 from loader_server.sources.fields.spec import FieldSpec, split_ending
 from loader_server.sources.fields.values import cell_in_file
 from loader_server.sources.shards.index import FlatCopy, ShardIndex
+from loader_server.sources.shards.members import opened_tar, read_member
 from loader_server.sources.shards.source import MAX_IMAGE_BYTES, ShardedSpec
 from loader_server.sources.storage.listing import is_image, is_junk
 
@@ -71,16 +71,12 @@ class TarSpec(ShardedSpec):
     """The extension of the label, or `json.FIELD`."""
 
     def scan(self, file: BinaryIO, copy: FlatCopy) -> ShardIndex:
-        try:
-            tar = tarfile.open(fileobj=file, mode="r:*", encoding="utf-8")  # noqa: SIM115
-        except (tarfile.TarError, EOFError, zlib.error):
-            raise ValueError("is not a tar file, plain or packed by gzip, bzip2 or xz. Unpack it.") from None
-        index, wanted = ShardIndex(copied=tar.fileobj is not file), self._wanted()
-        try:
+        wanted = self._wanted()
+        with opened_tar(file) as tar:
+            index = ShardIndex(copied=tar.fileobj is not file)
             members = list(_members(tar, list(wanted.values()), copy if index.copied else None))
-            _check_end(tar)
-        except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError) as error:
-            raise ValueError(f"is cut short or damaged ({error}). Fetch or write it again.") from None
+        left_out = Counter({"members with no extension": sum(map(_is_bare_file, tar.getmembers()))})
+        endings: Counter[str] = Counter()
         for sample in _samples(members, list(wanted.values())):
             found = {name: _find(sample, each, wanted.values()) for name, each in wanted.items()}
             if any(found.values()) or any(is_image(f".{each}") for each in sample.members):
@@ -88,6 +84,24 @@ class TarSpec(ShardedSpec):
                     if not found[name] and not each.is_optional:
                         raise sample.lacks(each.origin)
                 (self._add_fields if self.fields else self._add_labelled)(index, sample, found)
+                unused = (end for end, member in sample.members.items() if member not in found.values())
+                left_out.update(
+                    f".{end.rpartition('.')[2]} members, which `fields` could serve" for end in unused
+                )
+            else:
+                left_out["samples with no image"] += 1
+                endings.update(f".{end.rpartition('.')[2]}" for end in sample.members)
+        if (
+            not self.image
+            and not self.fields
+            and len(index.names) < sum(n for e, n in endings.items() if way_to_serve(e))
+        ):
+            worst = max(filter(way_to_serve, endings), key=endings.__getitem__)
+            raise ValueError(
+                f"holds mostly {worst} pictures, which cannot be served. Convert them, or say which members are "
+                "the images with `image: jpg` or the like."
+            )
+        index.left_out = dict(+left_out)
         return index
 
     def _wanted(self) -> dict[str, _Wanted]:
@@ -142,6 +156,10 @@ def _is_stored(field: FieldSpec) -> bool:
     return field.is_binary or is_whole
 
 
+def _is_bare_file(header: tarfile.TarInfo) -> bool:
+    return "." not in header.name.rpartition("/")[2] and not header.isdir()
+
+
 def _members(tar: tarfile.TarFile, wanted: list[_Wanted], copy: FlatCopy | None) -> Iterator[_Member]:
     """Those that may be wanted are read or copied at once, since a packed shard is slow to go back in."""
     stored: dict[str, tarfile.TarInfo] = {}
@@ -155,9 +173,9 @@ def _members(tar: tarfile.TarFile, wanted: list[_Wanted], copy: FlatCopy | None)
         place, content = (info.offset_data, info.size), b""
         if info.isreg() and not info.issparse():
             if False in uses and info.size <= _MAX_LABEL_BYTES:
-                content = _content(tar, info)
+                content = read_member(tar, info)
             if True in uses and copy and info.size <= MAX_IMAGE_BYTES:
-                place = copy.add(content or _content(tar, info))
+                place = copy.add(content or read_member(tar, info))
         yield _Member(name, info, place, content)
 
 
@@ -224,14 +242,6 @@ def _checked(member: tarfile.TarInfo, most: int) -> None:
         raise ValueError(f"holds {name}, which is larger than the {most >> 20:,} MiB that it may have.")
 
 
-def _content(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
-    stream = cast(BinaryIO, tar.fileobj)
-    stream.seek(member.offset_data)
-    if len(data := stream.read(member.size)) < member.size:
-        raise EOFError(f"it ends inside {member.name}")
-    return data
-
-
 def _label(name: str, data: bytes, fields: list[str]) -> Any:
     try:
         value: Any = data.decode("utf-8-sig")
@@ -244,13 +254,3 @@ def _label(name: str, data: bytes, fields: list[str]) -> Any:
             raise ValueError(f"holds {name}, which has no field {key!r}: {value!r:.200}")
         value = value[key]
     return "" if value is None else value
-
-
-def _check_end(tar: tarfile.TarFile) -> None:
-    """tarfile takes a broken header for the end of the archive, which would lose the rest in silence."""
-    stream = cast(BinaryIO, tar.fileobj)
-    if stream.tell() != tar.offset + tarfile.BLOCKSIZE:
-        raise EOFError("it has no end marker")
-    while block := stream.read(1 << 20):
-        if block.strip(b"\0"):
-            raise EOFError(f"there is no valid header at byte {tar.offset:,}, but more data")

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from loader_protocol.hashing import digest
 from loader_server.errors import ServerError
+from loader_server.runtime.inputs.records import local_version
 from loader_server.runtime.subprocesses import export_system_proxies
 from loader_server.sources.storage import drivers
 from loader_server.sources.storage.transient import causes, http_status, is_transient, s3_code
@@ -55,6 +56,22 @@ class Storage:
             fetch = cache.fetcher
             cache.fetcher = lambda start, stop: self._call(path, lambda *_: fetch(start, stop))
         return file
+
+    def holds(self, path: str) -> bool:
+        """Whether the path leads into an archive that this storage stands for."""
+        return False
+
+    def members(self, folder: str) -> list[str]:
+        """The names in a folder that it `holds`. A folder's ends in a slash."""
+        raise NotImplementedError
+
+    def read(self, path: str) -> bytes:
+        """Of a path that is no URL."""
+        with open(path, "rb", buffering=0) as file:
+            return file.read()
+
+    def local_version(self, path: str) -> bytes:
+        return local_version(path)
 
     def fetch(self, url: str, span: range | None = None) -> tuple[bytes, Entry | None]:
         """The bytes, and the entry of the version that they are from if the answer tells it."""
