@@ -100,6 +100,15 @@ def test_a_fast_disk_serves_everything():
     assert seconds_for_each_sample(2e9) == pytest.approx(0.0003 + 370_000 / 2e9)
 
 
+@pytest.mark.parametrize(("computing", "goes_on"), [(1.0, False), (0.4, True)])
+def test_waiting_costs_less_on_a_core_that_others_use(computing, goes_on):
+    pacer = Pacer()
+    for _ in range(500):
+        pacer.note_work(computing * 0.001, 0.001)
+        pacer.settle(0.0006, 0.0014, ahead=True)
+    assert (pacer.credit > 0) == goes_on
+
+
 def test_a_disk_that_the_files_saturate_is_left_to_them():
     pacer = Pacer()
     for _ in range(300):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 _MOST_CREDIT = 0.05
 _SHARE_AHEAD, _SHARE_ON_DEMAND = 0.15, 0.8
 """Of the time that a hit saves. A read that was not started ahead must be waited for in full."""
+_LEAST_BUSY = 0.25
 _SHARE_DECODING = 0.01
 """Decoding earns a little too, with which to find out that the disk has become faster."""
 _REQUEST_BYTES = 32 << 10
@@ -34,6 +35,7 @@ class Pacer:
         """Seconds that the worker may wait."""
         self.reads, self.writes, self._files = _Rate(0.05), _Rate(0.5), _Rate(0.01)
         self._file_wait = 0.0
+        self._computing = self._elapsed = 1e-9
 
     def should_read(self, size: int, seconds: float, queued: int, runway: float) -> bool:
         """A decode takes `seconds`. The bytes are wanted in `runway` seconds, and come after `queued` others."""
@@ -53,7 +55,18 @@ class Pacer:
         return not self._would_crowd(self.writes)
 
     def settle(self, waited: float, saved: float, ahead: bool) -> None:
-        self._earn((_SHARE_AHEAD if ahead else _SHARE_ON_DEMAND) * saved - waited)
+        """A wait loses only the time in which the worker would have had work and a core."""
+        if ahead:
+            self._earn(
+                _SHARE_AHEAD * saved - waited * max(_LEAST_BUSY, (self._computing / self._elapsed) ** 2)
+            )
+        else:
+            self._earn(_SHARE_ON_DEMAND * saved - waited)
+
+    def note_work(self, computing: float, elapsed: float) -> None:
+        """The CPU time and the clock's time between two waits."""
+        self._computing = 0.9 * self._computing + min(computing, elapsed)
+        self._elapsed = 0.9 * self._elapsed + elapsed + 1e-9
 
     def note_file(self, size: int, seconds: float) -> None:
         """A file of the dataset was read from the same disk."""

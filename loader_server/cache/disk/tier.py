@@ -51,6 +51,7 @@ class DiskCache:
         self._planned: dict[Key, tuple[Entry, Read | None]] = {}
         """Entries that are about to be wanted. One with no read is to be decoded."""
         self._ahead = self._bytes_ahead = 0
+        self._waited_at = time.thread_time(), time.monotonic()
 
     def is_beside(self, path: str) -> bool:
         """Whether a file is on the same disk."""
@@ -159,8 +160,12 @@ class DiskCache:
         waited = 0.0
         if not (done := read.done.acquire(blocking=False)):
             began, patient = time.monotonic(), self.writer.displaces_before is not None
+            self.pacer.note_work(
+                max(0.0, time.thread_time() - self._waited_at[0]), began - self._waited_at[1]
+            )
             done = read.done.acquire(timeout=-1 if patient else self.pacer.patience(read.entry.seconds))
-            waited, read.cancelled = time.monotonic() - began, not done
+            self._waited_at = time.thread_time(), time.monotonic()
+            waited, read.cancelled = self._waited_at[1] - began, not done
         self.pacer.settle(waited, read.entry.seconds if done else 0.0, ahead)
         return done
 
