@@ -97,6 +97,10 @@ def is_dull(pixels: Pixels) -> bool:
     return bool(high - low <= 65)
 
 
+def is_faint(pixels: Pixels) -> bool:
+    return bool(np.ptp(pixels) <= _VISIBLE)
+
+
 def flattened(pixels: Pixels, alpha: Pixels, background: tuple[int, ...] | None) -> Pixels:
     """Without a background, alpha is dropped, unless the picture would go with it."""
     if background is not None:

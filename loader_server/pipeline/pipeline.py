@@ -67,6 +67,8 @@ class Pipeline:
         self._chain = Chain(rest)
         self._split = self.source.splitter(decoder.options.max_pixels) if description.transforms else None
         self._columns = self.source.columns()
+        self.on_read: Callable[[Sample], None] | None = None
+        """Is shown each sample that is read, before any transform."""
         salt = xxhash.xxh3_128_digest(f"{description.identity(CACHING)}{self.source.read_options}".encode())
         self._salt = np.frombuffer(salt, np.uint64)
         """A sample's key in the cache is this XOR the version of its files."""
@@ -245,6 +247,8 @@ class Pipeline:
         sample = self.source.read(key, self.decoder)
         if self._split:
             sample = self._split(sample)
+        if self.on_read:
+            self.on_read(sample)
         if self._prefix:
             run(self._prefix, sample, ())
             # Also with no cache, so that later transforms see the same pixels with and without.

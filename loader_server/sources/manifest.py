@@ -50,6 +50,7 @@ class _Index:
     files: dict[str, _Paths] = field(default_factory=dict)
     """For each further field that has a file."""
     columns: Columns = field(default_factory=Columns)
+    comments: int = 0
 
 
 class ManifestSpec(FieldsSpec):
@@ -91,6 +92,7 @@ class ManifestSpec(FieldsSpec):
             return f"{self.path}, line {index.lines[row]}"
 
         source = self._files(index.images, where(0))
+        source.left_out["rows that start with #, as comments do"] = index.comments
         if self.fields:
             files = {name: self._files(paths, where(0)) for name, paths in index.files.items()}
             files[self.first_image] = source
@@ -120,6 +122,7 @@ class ManifestSpec(FieldsSpec):
             with io.TextIOWrapper(self.storage().open(path), "utf-8-sig", newline="") as file:
                 rows = self._rows(file)
                 index = self._index(rows, Progress(path, "rows"))
+                index.comments = rows.comments
         except RowError as error:
             raise ServerError(f"{path}, line {rows.line}: {error}") from None
         except UnicodeError:

@@ -65,6 +65,8 @@ class Rows:
     """Those that a JSON object may lack."""
     line: int = 0
     is_json: bool = False
+    comments: int = 0
+    """How many rows below the header were taken for comments."""
 
     def __iter__(self) -> Iterator[tuple[str, list[Any]]]:
         lines = self._lines()
@@ -136,6 +138,7 @@ class Rows:
                 is_comment = cells and cells[0].startswith("#") and not any(map(is_image, cells))
                 if is_comment and 0 in as_text - {path} and any(cells[path : path + 1]):
                     is_comment = False  # A caption may start with a hashtag.
+                self.comments += bool(is_comment) and cells != header
                 if not any(cells) or cells == header or is_comment:
                     continue
                 if any(cells[len(header) :]):

@@ -1,4 +1,9 @@
+import json
 import re
+import shutil
+
+import numpy as np
+from PIL import Image
 
 from tests.cli.running import write_config
 from tests.kit import InProcess, command_line, encoded, folder_dataset, make_folder, one_dataset, picture
@@ -62,3 +67,49 @@ def test_samples_that_crash_hang_or_raise_are_named_and_the_rest_are_read(tmp_pa
     for text in ("sample 3 crashed its worker", "sample 40 hung", "sample 79 raised ZeroDivisionError"):
         assert text in done.stdout
     assert (tmp_path / "killed once").exists()
+
+
+def test_annotations_are_counted_and_odd_data_is_questioned(tmp_path):
+    for number in range(11):
+        (tmp_path / f"train/{number}").mkdir(parents=True)
+        picture(8 + number, 8).save(tmp_path / f"train/{number}/a.png")
+    (tmp_path / "train/0/b.jxl").write_bytes(b"\xff\x0a")
+    picture(8, 8).save(tmp_path / "train/0/c.gif", save_all=True, append_images=[picture(8, 8).rotate(90)])
+    for folder in ("val/3", "masks"):
+        (tmp_path / folder).mkdir(parents=True)
+    shutil.copy(tmp_path / "train/3/a.png", tmp_path / "val/3/copy.png")
+    picture(11, 8).rotate(180).save(tmp_path / "val/3/own.png")
+    for name, value in ("copy", 1), ("own", 255), ("orphan", 0):
+        mask = np.zeros((11, 8), np.uint8)
+        mask[0] = value
+        Image.fromarray(mask).save(tmp_path / f"masks/{name}.png")
+    images = [{"id": n, "file_name": f"{n}/a.png", "width": 8, "height": 8 + n} for n in range(3)]
+    objects = [{"id": n, "image_id": n // 2, "category_id": 1, "bbox": [1, 1, 4, 4]} for n in range(3)]
+    categories = [{"id": 1, "name": "cat"}, {"id": 2, "name": "dog"}]
+    (tmp_path / "a.json").write_text(
+        json.dumps({"images": images, "annotations": objects, "categories": categories})
+    )
+    sources = {
+        "train": {"type": "image_folder", "root": "train"},
+        "val": {"type": "image_folder", "root": "val"},
+        "masks": {"type": "segmentation", "images": "val/3", "masks": "masks", "classes": ["sky", "bird"]},
+        "boxes": {"type": "coco", "images": "train", "annotations": "a.json"},
+    }
+    done = check(tmp_path, {"datasets": {name: {"source": source} for name, source in sources.items()}})
+    assert done.returncode == 0, done.stderr
+    assert "train: left out .jxl files (convert them" in done.stderr
+    for text in (
+        "left out all frames but the first of animations: 1",
+        "left out masks that have no image: 1",
+        "'10' has the label 2",
+        "Every sample has the class '3'",
+        "160  value 0 (sky), 90.9%, in 2 images",
+        "8  value 255 (ignored), 4.5%, in 1 image\n",
+        "3  cat, in 2 images",
+        "0  dog, in 0 images",
+        "images with no object: 1",
+    ):
+        assert text in done.stdout
+    assert re.search(
+        r"1 of the images in val are identical .* train, such as \S+/copy.png and \S+/3/a.png", done.stdout
+    )
