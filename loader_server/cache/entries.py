@@ -113,7 +113,7 @@ class Entries:
             self._add(key, len(data), lambda offset: self.memory.write_at(offset, header, data))
 
     def put_image(self, key: Key, facts: Facts, reader: ImageReader, shrink: int) -> Pixels:
-        """Decode a whole image, and keep it if there is room. What it gives may be a view, subject to `floor`."""
+        """Decode a whole image, and keep it if there is room. What it gives may be a view, subject to `layout`."""
         shape = shrunk(reader.height, shrink), shrunk(reader.width, shrink), 3
         size = math.prod(shape)
 

@@ -6,7 +6,7 @@ Any process that has it may be killed or frozen at any instruction. So:
 - Whoever writes to an extent or frees it has a record lock on it. Nobody waits for one: a frozen process keeps
   one extent from the others, and a dead one none.
 - Freeing raises the *generation* of the blocks before it touches a byte. That ends the entries in them.
-- Readers take no lock. What they read is good if `floor`, the sum of the generations, has not moved meanwhile.
+- Readers take no lock. What they read is good if `layout`, which each freeing renews, is the same afterwards.
 """
 
 import contextlib
@@ -39,7 +39,7 @@ _BYTES_PER_BUCKET = 6144
 _LEAST_FOR_HUGE_PAGES = 64 * HUGE_PAGE
 _FIXED_BYTES = 1 << 20
 """Room for all of the header but the index."""
-_CAPACITY, _LIMIT = range(2)
+_CAPACITY, _LIMIT, _LAYOUT = range(3)
 
 
 def _header_size(capacity: int) -> int:
@@ -75,7 +75,7 @@ class MemoryCache:
         self.file = SharedFile(descriptor, frees_pages=True)
         self.file.align()
         self._carved = 0
-        self._state = self._carve((2,), np.int64).data
+        self._state = self._carve((3,), np.int64).data
         self.capacity: int = self._state[_CAPACITY]
         self._start = _header_size(self.capacity)
         self.view = self.file.view[self._start :].toreadonly()
@@ -99,8 +99,8 @@ class MemoryCache:
         return array
 
     @property
-    def floor(self) -> int:
-        return int(self.generations.sum())
+    def layout(self) -> int:
+        return self._state[_LAYOUT]
 
     @property
     def used(self) -> int:
@@ -228,6 +228,8 @@ class MemoryCache:
                 return 0
             blocks, freed = slice(first, first + span), int(self._fills[first])
             self.generations[blocks] += 1
+            # Two processes may be here at once, so counting could give both the same number.
+            self._state[_LAYOUT] = int.from_bytes(os.urandom(7))
             self.usage.forget(blocks)
             start = self._start + first * self.block_size
             self.file.give_back(start, min(start + span * self.block_size, len(self.file.view)))

@@ -47,9 +47,9 @@ class PixelCache:
         self._recent: deque[Key] = deque(maxlen=_RECENT_KEYS)
 
     @property
-    def floor(self) -> int:
-        """Pixels that were read are good if this has not moved meanwhile."""
-        return self.memory.floor if self.memory else 0
+    def layout(self) -> int:
+        """Pixels that were read are good if this has not changed meanwhile."""
+        return self.memory.layout if self.memory else 0
 
     def get(
         self, key: Key, names: tuple[str, ...], max_pixels: int, read: Callable[[], Sample]
@@ -194,13 +194,13 @@ class PixelCache:
 
     def _from_memory(self, key: Key, shrink: int = 1) -> tuple[Facts, Pixels] | None:
         """A copy, which is whole even if memory is given back."""
-        floor = self.floor
+        layout = self.layout
         if not (self.entries and (entry := self.entries.get(key))):
             return None
         facts, offset = entry
         shape = shrunk(facts.height, shrink), shrunk(facts.width, shrink), facts.channels
         copy = np.ndarray(shape, np.uint8, self.entries.memory.view, offset).copy()
-        return (facts, copy) if floor == self.floor else None
+        return (facts, copy) if layout == self.layout else None
 
     def _copy_to_disk(self, key: Key, shrink: int = 1) -> None:
         """Memory also holds what the disk was too busy to take, and what a server without it has decoded."""

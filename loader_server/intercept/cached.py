@@ -151,13 +151,13 @@ class CachedImage(ImageReader):
 
 def _checked(cache: PixelCache, compute: Callable[[], T]) -> T | None:
     """None if memory was given back meanwhile, since `compute` may then have read anything."""
-    floor = cache.floor
+    layout = cache.layout
     try:
         result = compute()
     except Exception:
-        if floor == cache.floor:
+        if layout == cache.layout:
             raise
-    return result if floor == cache.floor else None
+    return result if layout == cache.layout else None
 
 
 class _Row(ImageReader):

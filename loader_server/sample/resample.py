@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, cast
 
 import cv2
 import numpy as np
-from PIL import Image
+from PIL import Image, _imaging
 
 from loader_server.runtime.logs import log
 from loader_server.runtime.subprocesses import passes_in_subprocess
@@ -121,7 +121,7 @@ class _GreyImage:
         self.size = lines.shape[1], lines.shape[0]
         memory: Any = lines if lines.flags.c_contiguous else _Memory.from_address(lines.ctypes.data)
         layout = "L", lines.strides[0], -1 if flipped else 1
-        self._core = Image.core.map_buffer(memory, self.size, "raw", 0, layout)
+        self._core = _imaging.map_buffer(memory, self.size, "raw", 0, layout)
 
     def load(self) -> None:
         pass

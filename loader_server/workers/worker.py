@@ -44,14 +44,14 @@ def _perform(task: Task, registry: DatasetRegistry, slab: memoryview) -> Done:
         message = f"{task.dataset}: {dataset.source.name(index)} (index {index}) {task.verdict}"
         return Done([Failure(redact(message), replaceable=False)])
     memory, counts = registry.memory, registry.counts
-    floor = memory and memory.floor
+    layout = memory and memory.layout
     for cached in (True, False):
         counts.hits = counts.misses = counts.disk_hits = counts.disk_read = 0
         computation = dataset.listed(task.field, keys) if task.field else dataset.compute(keys, cached)
         packer = Packer(slab)
         packer.pack(computation.samples)
         # Memory may have been given back under the reads. The stand-ins in the user's code check each read.
-        if dataset.source.has_state or floor == (memory and memory.floor):
+        if dataset.source.has_state or layout == (memory and memory.layout):
             break
     times = time.monotonic() - began, time.process_time() - cpu
     uses = counts.hits, counts.misses, counts.disk_hits, counts.disk_read

@@ -67,14 +67,14 @@ def hold(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_it_behaves_as_a_dict_that_forgets_only_when_the_floor_moves(seed, monkeypatch):
+def test_it_behaves_as_a_dict_that_forgets_only_when_the_layout_changes(seed, monkeypatch):
     monkeypatch.setattr(entries, "_FIRST_BUCKETS", 2)
     rng = random.Random(seed)
     capacity = rng.choice([5000, 100_001, 3 * MB, 130 * MB + 5])
     index, model = Entries(MemoryCache(capacity)), {}
     memory, keys = index.memory, np.array([key_of(n) for n in range(80)], np.uint64)
     for _ in range(150):
-        floor = memory.floor
+        layout = memory.layout
         if rng.random() < 0.9:
             number, size = rng.randrange(80), int(2 ** rng.uniform(0, 18))
             fits = memory.has_room(size)
@@ -85,8 +85,7 @@ def test_it_behaves_as_a_dict_that_forgets_only_when_the_floor_moves(seed, monke
             memory.set_limit(limit := rng.randint(0, 2 * memory.used))
             assert memory.used <= limit + limit // 32
             memory.set_limit(capacity)
-        assert memory.floor >= floor
-        if memory.floor > floor:
+        if memory.layout != layout:
             model = {number: data for number, data in model.items() if index.get(key_of(number))}
         facts, offsets = index.get_many(keys)
         found = {n: memory.view[at : at + facts[n, 1]].tobytes() for n, at in enumerate(offsets) if at}
@@ -142,10 +141,10 @@ def test_readers_get_no_wrong_byte_while_others_write_free_and_are_killed():
     for _ in range(10):
         memory.set_limit(MB)
         with forked(churn), forked(churn):
-            good, began = 0, memory.floor
-            while good < 300 or memory.floor < began + 300:
-                floor, number = memory.floor, random.randrange(60)
-                if (data := read(index, number)) and floor == memory.floor:
+            good, began = 0, memory.generations.sum()
+            while good < 300 or memory.generations.sum() < began + 300:
+                layout, number = memory.layout, random.randrange(60)
+                if (data := read(index, number)) and layout == memory.layout:
                     assert data == expected[number]
                     good += 1
     memory.set_limit(0)
@@ -244,7 +243,7 @@ def test_a_full_cache_that_is_in_use_keeps_all_it_has(size, order, hold, monkeyp
     training = Training(hold(MB), monkeypatch)
     hits = [training.epoch(range(size), **order) for _ in range(8)]
     assert hits[0] == 0 and len(set(hits[1:])) == 1 and hits[1] > 85
-    assert training.held.memory.floor == 0
+    assert training.held.memory.layout == 0
 
 
 @pytest.mark.parametrize(

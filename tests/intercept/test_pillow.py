@@ -324,7 +324,7 @@ def test_an_image_goes_to_the_kernels_and_back(photo):
 
 
 @installed
-def test_the_random_crop_and_flip_make_torchvisions_draws():
+def test_the_random_crop_gives_torchvisions_pixels_and_draws():
     draw = random.Random(0)
     for seed in range(400):
         image = Image.effect_noise((draw.randint(1, 90), draw.randint(1, 90)), 80)
