@@ -182,12 +182,13 @@ def test_no_remote_file_is_downloaded_twice_while_the_files_fit(tmp_path, monkey
         for number in range(40):
             store.files[f"set/a/{number:02}.jpg"] = encoded(picture(100, 100, number))
         dataset = folder_dataset(f"{store.root('http')}/set")
-        expected = epoch(InProcess(dataset))[0]
-        first, second = (on_disk(dataset, tmp_path, disk=disk) for _ in range(2))
+        # Building forks, so it comes before any download has started a thread.
+        plain, first, second = InProcess(dataset), *(on_disk(dataset, tmp_path, disk=disk) for _ in range(2))
+        expected = epoch(plain)[0]
         store.take()
         assert epoch(first)[0] == expected and store.take() == ["GET"] * 40
         samples, _, from_disk = epoch(second)
         assert samples == expected and from_disk in pixels and store.take() == ["HEAD"] * 40
         store.files["set/a/00.jpg"] = encoded(Image.fromarray(np.zeros((9, 9, 3), np.uint8)))
-        assert epoch(second, 1)[0] == epoch(InProcess(dataset), 1)[0]
+        assert epoch(second, 1)[0] == epoch(plain, 1)[0]
         store.shutdown()
