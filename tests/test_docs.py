@@ -13,7 +13,7 @@ from loader_client import RemoteDataset
 from loader_server.config.reader import read_config
 from loader_server.sources.table import parse_source
 from loader_server.transforms.table import parse_transforms
-from tests.kit import ROOT, command_line, make_folder
+from tests.kit import ROOT, command_line, make_folder, run_python
 
 PAGES = [
     path for pattern in ("*.md", "docs/*.md", "benchmarks/*.md", "protos/*.md") for path in ROOT.glob(pattern)
@@ -34,13 +34,22 @@ def each_block(language, skip=()):
     ]
 
 
-def test_the_readmes_three_commands_lead_from_photos_to_a_training_loop(tmp_path):
+def test_the_readmes_changed_line_gives_batches(photos, tmp_path):
+    before = f"""
+from torchvision import datasets, transforms
+steps = transforms.Compose([transforms.RandomResizedCrop(32), transforms.ToTensor()])
+dataset = datasets.ImageFolder({str(photos)!r}, steps)
+"""
+    after = "print(type(train).__module__.split('.')[0], [len(images) for images, _ in train])"
+    printed = run_python(before + blocks(ROOT / "README.md", "python")[0] + after, folder=tmp_path)
+    assert printed == "loader_server [64, 36]\n"
+
+
+def test_the_readmes_two_commands_lead_from_photos_to_a_training_loop(tmp_path):
     make_folder(tmp_path / "photos", 70)
-    [script] = blocks(ROOT / "README.md", "python")
+    _, script = blocks(ROOT / "README.md", "python")
     (tmp_path / "train.py").write_text(script)
-    install, *commands = blocks(ROOT / "README.md", "sh")[1].splitlines()
-    assert install == "pip install ."
-    for command in commands:
+    for command in blocks(ROOT / "README.md", "sh")[1].splitlines():
         words = [sys.executable if word == "python" else word for word in shlex.split(command, comments=True)]
         done = command_line(*words[1:], cwd=tmp_path)
         assert done.returncode == 0, done.stderr
