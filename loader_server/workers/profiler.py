@@ -120,7 +120,8 @@ def _function_name(code: CodeType, module: str) -> str:
             return step
     if code.co_name in _METHODS and code.co_argcount:
         return code.co_name
-    generated = code.co_name.startswith("<") or "__create_fn__" in code.co_qualname
+    # A function with two stand-ins is diverted twice, and only the inner frame knows its name.
+    generated = code.co_name.startswith(("<", "_diverted")) or "__create_fn__" in code.co_qualname
     if generated or full.startswith(_OURS) or is_installed(code.co_filename):
         return ""
     return code.co_qualname.rpartition("<locals>.")[2]

@@ -69,7 +69,7 @@ def test_time_goes_to_the_innermost_function_or_transform(fake_clock):
     spent = {name: seconds for name, seconds in profile.seconds.items() if seconds}
     assert spent == {"failing": 16, LOADER: 8, "my_augment": 4, "Noise": 2, "MyDataset.__getitem__": 1}
     assert {"ColorJitter", "ToTensor", "Compose", "Subset.__getitem__"} < profile.seconds.keys()
-    assert not any(name.startswith(("_", "<", "Image")) for name in profile.seconds)
+    assert [name for name in profile.seconds if name.startswith(("_", "<", "Image"))] == []
 
 
 @pytest.mark.parametrize(("waits", "seconds"), [(itertools.count(), 4), (itertools.repeat(0), 0)])
