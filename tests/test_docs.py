@@ -83,6 +83,7 @@ def test_configs_parse(snippet, tmp_path, monkeypatch):
     for name in re.findall(r"\$\{(\w+)\}", snippet):
         monkeypatch.setenv(name, "value")
     (tmp_path / "my_transforms.py").write_text("def sharpen(image): return image")
+    (tmp_path / "my_text.py").write_text("def tokenizer(length): return str.split")
     monkeypatch.setattr(sys, "path", list(sys.path))
     if snippet.startswith("classes:"):  # Alternatives, a line each.
         sources = [
