@@ -30,6 +30,7 @@ from loader_server.dataloader.children import fork_detached, program, spawn_deta
 from loader_server.dataloader.keeper import borrow_cache, keeper_for
 from loader_server.dataloader.options import Options
 from loader_server.dataloader.spawning import pack
+from loader_server.decode.self_check import check_window_decoder
 from loader_server.errors import ServerError
 from loader_server.intercept import session
 from loader_server.pipeline.results import DatasetSummary
@@ -76,7 +77,9 @@ class Server:
         summary = DatasetSummary(info, has_state=True, secret=self.secret)
         keeper, level = None, max(log.level, logging.WARNING if quiet else logging.INFO)
         if work.options.optimize != "none":
-            session.preload()
+            if forks:  # Or the workers of every pass would do these again.
+                session.preload()
+                check_window_decoder()
             keeper = keeper_for(work.options.cache.memory, forks)
         plan = _Plan(
             self._owner, path, summary, len(work.loops), work.options, keeper, profile, level, lambda: work

@@ -8,6 +8,8 @@ import cv2
 import numpy as np
 import torch
 from PIL import Image
+from torchvision.transforms import functional as v1
+from torchvision.transforms import v2
 
 from loader_server.intercept.floats import is_ordinary, make_real
 from loader_server.intercept.kernels import pair, speed_up, within
@@ -23,9 +25,6 @@ _Result = torch.Tensor | Image.Image | None
 
 
 def install() -> None:
-    from torchvision.transforms import functional as v1
-    from torchvision.transforms import v2
-
     for name in "brightness", "contrast", "saturation":  # On Pillow images these call ImageEnhance.
         for function in getattr(v1, f"adjust_{name}"), getattr(v2.functional, f"adjust_{name}_image"):
             speed_up(function, functools.partial(_blend, name), f"adjust_{name}")

@@ -119,7 +119,7 @@ class Dispatcher:
         done, lose = functools.partial(self._done, chunk), functools.partial(self.scheduler.lose, chunk)
         assignment = Assignment(task, chunk.payer.trainer, done, lose, give_to_another, binding)
         self.pool.assign(assignment)
-        if binding is not None:
+        if binding is not None and not chunk.fetch:
             self.pool.retire_surplus(self._bindings.wanted)
 
     def _slab_size(self, chunk: Chunk) -> int:
