@@ -58,6 +58,16 @@ def isolated(tmp_path_factory):
     sys.path[:] = [entry for entry in sys.path if entry in path or not entry.startswith(temporary)]
 
 
+@pytest.fixture(autouse=True)
+def without_dataloaders():
+    """`install` and the DataLoaders' memory cache would otherwise last as long as the process."""
+    stock = torch.utils.data.DataLoader._get_iterator
+    yield
+    torch.utils.data.DataLoader._get_iterator = stock
+    if keeper := sys.modules.get("loader_server.dataloader.keeper"):
+        keeper._keepers.clear()
+
+
 @pytest.fixture(scope="session")
 def photos(tmp_path_factory):
     """100 small JPEGs of mixed sizes in 3 classes. Do not change them."""

@@ -6,7 +6,6 @@ the generators' states that came with the last answers, and ask again.
 
 import os
 import socket
-import sys
 from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -135,7 +134,7 @@ class Connection:
         for lane in lanes:
             lane.send(Bye())  # It wakes the server's loop.
         server.close()
-        if lanes and not sys.is_finalizing():
+        if lanes:
             for lane in lanes:
                 lane.close()
             self._context.term()

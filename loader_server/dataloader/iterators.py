@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Hashable
@@ -20,7 +21,7 @@ from torch.utils.data import (
 
 from loader_client.deliver.floats import floats_in
 from loader_client.deliver.placement import Placement
-from loader_client.errors import LoaderTimeout
+from loader_client.errors import LoaderError, LoaderTimeout
 from loader_protocol.messages import MAX_INDEX
 from loader_server.dataloader.connection import Connection
 from loader_server.dataloader.options import Options
@@ -86,7 +87,8 @@ class InWorkers(_Counted, dataloader._MultiProcessingDataLoaderIter):
             self._shutdown_workers()
             raise
         finally:
-            if vars(self).pop("_worker_pids_set", False):  # The pool watches the workers.
+            self._workers = []  # The pool watches the real ones.
+            if vars(self).pop("_worker_pids_set", False):
                 _utils.signal_handling._remove_worker_pids(id(self))  # type: ignore[attr-defined]
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
@@ -113,7 +115,9 @@ class InWorkers(_Counted, dataloader._MultiProcessingDataLoaderIter):
         return batch
 
     def _get_data(self) -> Any:
-        self._wait_until(lambda: bool(self._arrived))
+        self._wait_until(lambda: bool(self._arrived) or not self._connection.unanswered)
+        if not self._arrived:
+            raise LoaderError("An interrupt has cost this pass a batch. Iterate over the DataLoader anew.")
         return self._arrived.popleft()
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
@@ -138,8 +142,8 @@ class InWorkers(_Counted, dataloader._MultiProcessingDataLoaderIter):
         else:
             self._arrived.append((answer.number, _Arriving(answer, self._delivery)))
 
-    def _shutdown_workers(self) -> None:
-        if not self._shutdown:
+    def _shutdown_workers(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not self._shutdown and not is_finalizing():  # By then an exit handler has stopped the server.
             self._shutdown = True
             self._connection.close()
             self._delivery.close()

@@ -71,7 +71,10 @@ def borrow_cache(descriptor: int) -> Attached | None:
         end.send(b"?")
         if _readable(end, 1000 * _ANSWER_SECONDS):
             _, passed, _, _ = socket.recv_fds(end, 1, 1)
-            return Attached(passed[0]) if passed else None
+            if not passed:
+                return None
+            os.set_inheritable(passed[0], False)
+            return Attached(passed[0])
     log.warning("The process that holds the memory cache does not answer, so this pass has none.")
     return None
 

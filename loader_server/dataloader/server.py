@@ -5,6 +5,7 @@ Where torch would not fork, it is a new program, and each worker unpickles the D
 """
 
 import contextlib
+import fcntl
 import logging
 import math
 import mmap
@@ -22,6 +23,7 @@ from typing import NamedTuple
 from loader_client.errors import LoaderError
 from loader_protocol.addresses import LOCAL, AccessError, dataloader_socket
 from loader_protocol.messages import DatasetInfo
+from loader_protocol.report import Report
 from loader_server.cache.holder import Attached
 from loader_server.cache.pixels import open_cache
 from loader_server.config.model import Config, DatasetConfig, Settings
@@ -146,16 +148,31 @@ def _remove(path: Path) -> None:
         each.unlink(missing_ok=True)
 
 
+def _remove_abandoned() -> None:
+    """The sockets of servers that were killed together with their trainers. A lock is empty until it is held."""
+    pattern = dataloader_socket("*")
+    for path in pattern.parent.glob(pattern.name):
+        with contextlib.suppress(OSError), path.with_suffix(".lock").open("r+") as lock:
+            if lock.read():
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                _remove(path)
+
+
 def _run(plan: _Plan, pipe: Connection) -> None:
     caught = catch_stop_signals()
     log_to_stderr()
     log.setLevel(plan.log_level)
     launcher, name = _Forker(plan), plan.summary.info.name
+
+    def on_ready(report: Report) -> None:
+        pipe.send("")
+        _remove_abandoned()
+
     try:
         loop = ServerLoop(_config(plan), plan.path, launcher, max_request_bytes=-1)
         loop.profiles[name] = plan.profile
         try:
-            loop.serve(lambda: bool(caught) or os.getppid() != plan.owner, lambda report: pipe.send(""))
+            loop.serve(lambda: bool(caught) or os.getppid() != plan.owner, on_ready)
         finally:
             launcher.stopping[0] = 1
             loop.close(_GRACE_SECONDS if os.getppid() == plan.owner else 0.0)

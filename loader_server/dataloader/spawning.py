@@ -16,8 +16,6 @@ import torch
 
 from loader_server.dataloader.pickling import is_importable
 
-_STORAGES = (torch.Tensor, torch.UntypedStorage, torch.TypedStorage)
-
 
 class Parcel(NamedTuple):
     preparation: bytes
@@ -80,6 +78,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             by_name = self._has_main and value.__module__ == "__main__" and is_importable(value)
             return NotImplemented if by_name else super().reducer_override(value)
         reducer = self._reducers.get(type(value))
-        if reducer is None or (isinstance(value, _STORAGES) and not value.is_shared()):
+        if reducer is None or _is_private(value):
             return NotImplemented
         return reducer(value)
+
+
+def _is_private(value: object) -> bool:
+    """Whether this is a tensor or its storage, in memory that the user has not shared."""
+    if isinstance(value, torch.TypedStorage):
+        value = value._untyped_storage
+    return isinstance(value, torch.Tensor | torch.UntypedStorage) and not value.is_shared()

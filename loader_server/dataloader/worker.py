@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import enum
+import faulthandler
+import math
 import mmap
 import multiprocessing
 import os
@@ -28,7 +30,7 @@ from loader_protocol.samples import Plain, Run
 from loader_server.cache.pixels import PixelCache
 from loader_server.dataloader.options import Options
 from loader_server.dataloader.pickling import FRAME_BYTES, PADDING, dumps, loads
-from loader_server.intercept import session
+from loader_server.intercept import floats, session
 from loader_server.pipeline.results import Failure, PackedRun
 from loader_server.runtime.subprocesses import flush_output
 from loader_server.workers.channel import Channel
@@ -150,6 +152,7 @@ class _Worker:
             return
         torch_worker.ExceptionWrapper = _Raised  # type: ignore[attr-defined]
         torch.UntypedStorage._new_shared = self._new_storage  # type: ignore[method-assign]
+        floats.new_levels = self._new_levels
         if work.options.optimize != "none":
             session.install()
         if cache:
@@ -169,6 +172,8 @@ class _Worker:
             self._began, self._cpu = time.monotonic(), time.process_time()
             if not self._restored:
                 self._restored = True
+                faulthandler.disable()  # torch's loop has set handlers that do not say where a crash was.
+                faulthandler.enable(file=2)
                 _restore_generators(task.state or self._work.states.get(self._number, b""))
             message = loads(memoryview(task.argument)[HEADER.size :])
             if obstacle := self._obstacle(task, message):
@@ -243,10 +248,16 @@ class _Worker:
 
     def _new_storage(self, size: int, *, device: Any = "cpu") -> torch.UntypedStorage:
         """`default_collate` asks for shared memory to stack into, which would be in /dev/shm."""
-        wanted = self._stacks_in_slab and size >= FRAME_BYTES and torch.device(device).type == "cpu"
-        if wanted and (room := self._slab.allocate(size)) is not None:
+        if torch.device(device).type == "cpu" and (room := self._room_to_stack(size)) is not None:
             return torch.from_numpy(room).untyped_storage()
         return torch.UntypedStorage(size, device=device)  # type: ignore[no-untyped-call]
+
+    def _new_levels(self, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+        room = self._room_to_stack(math.prod(shape))
+        return np.empty(shape, np.uint8) if room is None else room.reshape(shape)
+
+    def _room_to_stack(self, size: int) -> NDArray[np.uint8] | None:
+        return self._slab.allocate(size) if self._stacks_in_slab and size >= FRAME_BYTES else None
 
     def _answer(self, number: int | None, pickled: bytes, exhausted: bool = False) -> None:
         self._profiling.close()
@@ -294,6 +305,7 @@ class _Slab:
         """By the address of what was allocated here."""
 
     def allocate(self, size: int) -> NDArray[np.uint8] | None:
+        self.size += size + PADDING + _ALIGNMENT
         start = self.used + PADDING + -(self.used + PADDING) % _ALIGNMENT
         if start + size > len(self._memory):
             return None
@@ -305,7 +317,6 @@ class _Slab:
         if (size := memoryview(buffer).nbytes) < FRAME_BYTES:
             return True
         data = np.frombuffer(buffer.raw(), np.uint8)
-        self.size += size + _ALIGNMENT
         if data.ctypes.data not in self._starts and (room := self.allocate(size)) is not None:
             room[:], data = data, room
         if start := self._starts.get(data.ctypes.data):

@@ -6,7 +6,7 @@ aliases, in-place edits and errors are torch's own.
 
 import functools
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -28,6 +28,10 @@ CAN_DEFER = hasattr(torch.Tensor, "_make_wrapper_subclass") and all(
     hasattr(torch._C, name) for name in ("_swap_tensor_impl", "_set_throw_on_mutable_data_ptr")
 )
 """None is public. `torch.utils.swap_tensors` is, but it refuses a tensor that has a weak reference."""
+
+new_levels: Callable[[tuple[int, ...]], Levels] = functools.partial(np.empty, dtype=np.uint8)
+"""Gives the memory that a batch is stacked in. A DataLoader's worker makes it give part of its slab."""
+
 
 _CPU = torch.device("cpu")
 _METADATA = {
@@ -225,7 +229,7 @@ def _stack(tensors: Sequence[torch.Tensor], dim: object = 0, **options: object) 
     if {type(tensor) for tensor in tensors} != {torch.Tensor} and stack_keeps_tv_tensors():
         return None
     shape = first.levels.shape
-    batch = Floats(np.empty((len(each), *shape), np.uint8), first.steps, exact=first.exact)
+    batch = Floats(new_levels((len(each), *shape)), first.steps, exact=first.exact)
     for row, (tensor, floats) in enumerate(zip(tensors, each, strict=True)):
         if floats and floats.steps == first.steps and floats.levels.shape == shape:
             _copy(floats.levels, batch.levels[row])

@@ -91,7 +91,8 @@ def _split(factory: str) -> tuple[str, str]:
     if module == "__main__" or "<" in attribute:
         raise ServerError(
             f"the server is a program of its own, so it cannot see {factory}, which only your script or "
-            f"notebook has. {_WAY_OUT.format(attribute.rpartition('.')[2])}"
+            f"notebook has. {_WAY_OUT.format(attribute.rpartition('.')[2])} Or keep it where it is, and give "
+            "the Dataset to loader_server.DataLoader, which needs no config."
         )
     if not all(part.isidentifier() for part in attribute.split(".")) or not all(module.split(".")):
         raise ServerError(f'the factory {factory!r} should be "module:function", such as "my_data:build".')

@@ -57,12 +57,15 @@ class Stream(IterableDataset):
             yield {"index": index, "worker": info.id if info else -1, "mark": self.mark, "draws": draws()}
 
 
-class Pids(Dataset):
+class Calls(Dataset):
+    def __init__(self, size, function):
+        self.size, self.function = size, function
+
     def __len__(self):
-        return 12
+        return self.size
 
     def __getitem__(self, index):
-        return os.getpid()
+        return self.function(index)
 
 
 def die_once(marker):

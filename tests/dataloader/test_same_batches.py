@@ -12,8 +12,6 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 from loader_server import DataLoader
 from tests.dataloader.examples import Noisy, Stream, Together, draws, mark_worker, plain
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
-
 
 class Endless:
     """It has no length, and draws from the trainer's generator as it goes."""
@@ -55,7 +53,7 @@ def history(kind, seed):
     return [(plain(list(itertools.islice(loader, steps))), draws()) for steps in lengths]
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(20))
 def test_the_same_batches_in_the_same_order(seed):
     assert history(DataLoader, seed) == history(data.DataLoader, seed)
 

@@ -3,8 +3,10 @@
 import gc
 import itertools
 import json
+import logging
 import multiprocessing
 import os
+import pickle
 import resource
 import sys
 import tempfile
@@ -13,10 +15,13 @@ from pathlib import Path
 
 import psutil
 import torch.multiprocessing
+from torch.utils.data import DataLoader, TensorDataset
 
 import loader_server
 from loader_client import RemoteDataset
 from tests.kit import stream_digest
+
+logging.getLogger("loader_server").setLevel(logging.WARNING)  # A DataLoader would say what it has sped up.
 
 
 def connect(address, seed=0, batch_size=10):
@@ -46,6 +51,7 @@ def serve_and_train(config):
     with loader_server.start(config) as server:
         data = RemoteDataset(server.address, batch_size=128, sampler=[number % 100 for number in range(256)])
         batches = [images for images, _ in data]
+        batches += loader_server.DataLoader([torch.ones(3, 224, 224)] * 256, 128, num_workers=1)
         return {
             "batches": [[str(images.dtype), *images.shape] for images in batches],
             "shm": os.listdir("/dev/shm") if os.path.exists("/dev/shm") else None,
@@ -105,6 +111,54 @@ def spawns(address):
         while not context.join():
             pass
         return [path.read_text() for path in Path(folder).iterdir()]
+
+
+def dataloader(seed=0, batch_size=10, kind=None):
+    pairs = TensorDataset(torch.arange(400.0).view(100, 4), torch.arange(100))
+    kind, generator = kind or loader_server.DataLoader, torch.Generator().manual_seed(seed)
+    return kind(pairs, batch_size, shuffle=True, num_workers=1, generator=generator)
+
+
+def _digest_of_dataloader(seed):
+    return stream_digest(dataloader(seed))
+
+
+def _spawned_dataloader(pickled, path):
+    multiprocessing.set_start_method("fork", force=True)  # It saves importing torch once more.
+    Path(path).write_text(stream_digest(pickle.loads(pickled)))
+
+
+def dataloaders(_):
+    """The programs above, with a DataLoader."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+    gc.disable()
+    seen = {"experiments": [], "labels": []}
+    seen["torch"] = [stream_digest(dataloader(seed, kind=DataLoader)) for seed in range(4)]
+    for number in range(10):
+        next(iter(dataloader(number)))
+        if number in (1, 9):
+            seen["experiments"].append(usage())
+    kept = []
+    for labels in loader_server.DataLoader(range(2001), num_workers=1):
+        kept.append(labels)
+        if len(kept) in (100, 2000):
+            seen["labels"].append(usage())
+    batches = iter(dataloader())
+    head = [next(batches), next(batches)]
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        seen["pool"] = pool.map(_digest_of_dataloader, range(4))
+    reading, writing = os.pipe()
+    if (child := os.fork()) == 0:
+        os.write(writing, stream_digest([*head, *batches]).encode())
+        sys.exit()
+    assert os.waitpid(child, 0)[1] == 0
+    seen |= {"child": os.read(reading, 64).decode(), "parent": stream_digest([*head, *batches])}
+    with tempfile.NamedTemporaryFile("r") as file:
+        arguments = pickle.dumps(dataloader()), file.name
+        spawned = multiprocessing.get_context("spawn").Process(target=_spawned_dataloader, args=arguments)
+        spawned.start()
+        spawned.join()
+        return {**seen, "kept": len(kept) - 1, "spawned": file.read()}
 
 
 def train_for_ever(address):

@@ -46,7 +46,7 @@ def test_batches_larger_than_dev_shm(tmp_path, photos, mount, shm):
     if not shutil.which("unshare") or subprocess.run([*prefix, "true"], capture_output=True).returncode:
         pytest.skip("mount namespaces are not allowed here")
     config = write_config(tmp_path, one_dataset(folder_dataset(photos, LARGE)))
-    batches = [["torch.float32", 128, 3, 224, 224]] * 2
+    batches = [["torch.float32", 128, 3, 224, 224]] * 4  # Two of them are a DataLoader's.
     assert run("serve_and_train", config, prefix) == {"batches": batches, "shm": shm, "shared": False}
 
 
@@ -57,6 +57,16 @@ def test_200_experiments_and_2000_kept_batches_under_ulimit_128(own_server):
         assert late["children"] == late["shared mappings"] == 0
         assert late["MB"] < early["MB"] + 15  # The pixels come to over 180 MB.
     assert seen["kept"] == 2000
+
+
+def test_a_dataloaders_experiments_kept_batches_pools_forks_and_spawns():
+    seen = run("dataloaders", "")
+    for early, late in (seen["experiments"], seen["labels"]):
+        assert late["descriptors"] == early["descriptors"] and late["children"] == early["children"]
+        assert late["threads"] == early["threads"] and late["shared mappings"] == 0
+    assert seen["kept"] == 2000
+    assert seen["pool"] == seen["torch"] and len(set(seen["torch"])) == 4
+    assert seen["child"] == seen["parent"] == seen["spawned"] == seen["torch"][0]
 
 
 def test_an_ensemble_on_a_pool_and_a_fork_in_mid_pass(own_server):

@@ -1,9 +1,11 @@
 """What the user's `server` argument points at."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from torch.utils.data import Dataset
 
 from loader_client.errors import LoaderError
 from loader_protocol.addresses import ENCRYPTED, LOCAL, PLAIN, AccessError, local_socket
@@ -13,6 +15,11 @@ from loader_protocol.messages import DatasetInfo
 from loader_protocol.report import Profile
 
 Server = str | os.PathLike[str] | Sequence[str]
+
+
+def _holds_text(server: Iterable[object]) -> bool:
+    """It looks at one item at most, since a Dataset may be slow."""
+    return isinstance(server, Iterator) or isinstance(next(iter(server), ""), str)
 
 
 @dataclass
@@ -43,6 +50,11 @@ class Target:
                 return cls([f"{LOCAL}{local_socket(config)}"], config, name, key_path(key_file))
             except AccessError as error:
                 raise LoaderError(str(error)) from None
+        if not isinstance(server, Iterable) or isinstance(server, Dataset) or not _holds_text(server):
+            raise TypeError(
+                f"RemoteDataset takes a config file or a server's address, not a {type(server).__name__}. For a "
+                "Dataset of your own, use loader_server.DataLoader(dataset, ...), which starts a server itself."
+            )
         addresses = [server] if isinstance(server, str) else list(dict.fromkeys(server))
         if not addresses or not all(address.startswith((LOCAL, ENCRYPTED, PLAIN)) for address in addresses):
             raise ValueError(f"server must be a config file or addresses like tcp://HOST:5555: {server!r}")

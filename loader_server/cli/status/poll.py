@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from loader_protocol.addresses import LOCAL, AccessError, local_socket
+from loader_protocol.addresses import LOCAL, AccessError, dataloader_socket, local_socket
 from loader_protocol.report import Report
 from loader_server.errors import ServerError
 from loader_server.server.probe import ask_report
@@ -38,14 +38,19 @@ def poll(addresses: list[str], key_file: str | None) -> Poll:
 
 
 def local_servers(config: Path) -> list[str]:
-    """The addresses of this user's servers for a config, those of `run` and `start` included."""
+    """The addresses of this user's servers for a config, those of `run` and `start` included.
+
+    If it has none, those of the DataLoaders that are in a pass.
+    """
     usual = local_socket(config)
     sockets = [usual] if usual.exists() else []
     for found in usual.parent.parent.glob(f"loader-*/{usual.parent.name}/{usual.name}"):
         with contextlib.suppress(AccessError):  # Another user may have put it there.
             sockets.append(local_socket(config, found.parent.parent))
-    if answering := list(_ask([f"{LOCAL}{path}" for path in sockets], None).reports):
-        return answering
+    pattern = dataloader_socket("*")
+    for paths in (sockets, sorted(pattern.parent.glob(pattern.name))):
+        if answering := list(_ask([f"{LOCAL}{path}" for path in paths], None).reports):
+            return answering
     raise ServerError(
         f"No server for {config} answers on this host. Start one with `loader-server --config {config}`, or "
         "give --address."
