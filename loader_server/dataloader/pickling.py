@@ -25,6 +25,9 @@ PADDING = 8
 """Bytes before the data in a frame. ZeroMQ puts a frame 40 bytes into a block from malloc."""
 _ALIGNMENT = 16
 
+addresses_in_trainer: dict[type, int] = {}
+"""For the classes that a worker has unpickled. After a fork, a class has the same address on both sides."""
+
 
 def dumps(value: object, keep_in: Callable[[pickle.PickleBuffer], bool] | None = None) -> bytes:
     """`keep_in` is offered each buffer, and says whether it is to go into the pickle."""
@@ -54,7 +57,8 @@ class _Pickler(pickle.Pickler):
             return value.copy("K").__reduce_ex__(5)
         if isinstance(value, type | FunctionType) and not is_importable(value):
             if isinstance(value, type):
-                return _find_class, (value.__module__, value.__qualname__, id(value), _by_value(value))
+                address = addresses_in_trainer.get(value, id(value))
+                return _find_class, (value.__name__, address, _by_value(value))
             return pickle.loads, (cloudpickle.dumps(value),)
         return NotImplemented
 
@@ -104,8 +108,8 @@ def _by_value(kind: type) -> bytes:
 
 
 @functools.lru_cache(maxsize=256)
-def _find_class(module: str, name: str, address: int, by_value: bytes) -> Any:
-    """A class that was defined in a function: this process's own, which after a fork has the same address."""
+def _find_class(name: str, address: int, by_value: bytes) -> Any:
+    """A class with no importable name: this process's own if it has that, and else a copy."""
     classes: list[type] = [object]
     seen = {id(object)}
     subclasses: Callable[[type], list[type]] = type.__subclasses__
@@ -113,5 +117,5 @@ def _find_class(module: str, name: str, address: int, by_value: bytes) -> Any:
         fresh: list[type] = [each for each in subclasses(kind) if id(each) not in seen]
         seen.update(map(id, fresh))
         classes += fresh
-    alike = [kind for kind in classes if kind.__qualname__ == name and kind.__module__ == module]
-    return next((kind for kind in alike if id(kind) == address), None) or pickle.loads(by_value)
+    own = [kind for kind in classes if id(kind) == address and kind.__name__ == name]
+    return own[0] if own else pickle.loads(by_value)

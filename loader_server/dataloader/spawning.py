@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import torch
 
-from loader_server.dataloader.pickling import is_importable
+from loader_server.dataloader.pickling import addresses_in_trainer, is_importable
 
 
 class Parcel(NamedTuple):
@@ -31,7 +31,10 @@ class Parcel(NamedTuple):
         )
         try:
             spawn.prepare(pickle.loads(self.preparation))
-            return pickle.loads(self.pickled)
+            unpickler = pickle.Unpickler(io.BytesIO(self.pickled))
+            value = unpickler.load()
+            addresses_in_trainer.update(unpickler.load())
+            return value
         finally:
             del process._inheriting
 
@@ -41,7 +44,9 @@ def pack(value: object) -> Parcel:
     file = io.BytesIO()
     context.set_spawning_popen(launcher)  # type: ignore[arg-type]
     try:
-        _Pickler(file, has_main=any(key.startswith("init_main") for key in preparation)).dump(value)
+        pickler = _Pickler(file, has_main=any(key.startswith("init_main") for key in preparation))
+        pickler.dump(value)
+        pickler.dump([(kind, id(kind)) for kind in pickler.classes])
         return Parcel(pickle.dumps(preparation), file.getvalue(), launcher.descriptors)
     finally:
         context.set_spawning_popen(None)
@@ -69,12 +74,14 @@ class _Launcher:
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, has_main: bool) -> None:
+        self.classes: list[type] = []
         self._has_main = has_main
         self._reducers = reduction.ForkingPickler._extra_reducers  # type: ignore[attr-defined]
         super().__init__(file, protocol=5)
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type | FunctionType):
+            self.classes += [value] if isinstance(value, type) else []
             by_name = self._has_main and value.__module__ == "__main__" and is_importable(value)
             return NotImplemented if by_name else super().reducer_override(value)
         reducer = self._reducers.get(type(value))

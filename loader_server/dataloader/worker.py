@@ -32,6 +32,7 @@ from loader_server.dataloader.options import Options
 from loader_server.dataloader.pickling import FRAME_BYTES, PADDING, dumps, loads
 from loader_server.intercept import floats, session
 from loader_server.pipeline.results import Failure, PackedRun
+from loader_server.runtime.shared_memory import populate
 from loader_server.runtime.subprocesses import flush_output
 from loader_server.workers.channel import Channel
 from loader_server.workers.launcher import MMAP_THRESHOLD, TRIM_THRESHOLD
@@ -310,6 +311,7 @@ class _Slab:
         if start + size > len(self._memory):
             return None
         room = np.frombuffer(self._memory, np.uint8, size, start)
+        populate(room)
         self._starts[room.ctypes.data], self.used = start, start + size
         return room
 

@@ -29,7 +29,7 @@ CAN_DEFER = hasattr(torch.Tensor, "_make_wrapper_subclass") and all(
 )
 """None is public. `torch.utils.swap_tensors` is, but it refuses a tensor that has a weak reference."""
 
-new_levels: Callable[[tuple[int, ...]], Levels] = functools.partial(np.empty, dtype=np.uint8)
+new_levels: Callable[..., Any] = functools.partial(np.empty, dtype=np.uint8)
 """Gives the memory that a batch is stacked in. A DataLoader's worker makes it give part of its slab."""
 
 

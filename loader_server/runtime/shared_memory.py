@@ -22,7 +22,7 @@ from loader_server.runtime import machine
 _libc = ctypes.CDLL(None, use_errno=True)
 _memfd_create = getattr(_libc, "memfd_create", None)
 _MFD_CLOEXEC = 1
-_MADV_REMOVE, _MADV_COLLAPSE = 9, 25
+_MADV_REMOVE, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 9, 23, 25
 _MAP_FIXED = 0x10
 
 HUGE_PAGE = 2 << 20
@@ -130,6 +130,14 @@ class SharedFile:
         finally:
             if held:
                 fcntl.lockf(self.descriptor, fcntl.LOCK_UN, length, start)
+
+
+def populate(array: NDArray[np.uint8]) -> None:
+    """Map shared pages that are about to be written in one call, which saves a fault each. From Linux 5.14."""
+    if _memfd_create:
+        skew = array.ctypes.data % mmap.PAGESIZE
+        place = ctypes.c_void_p(array.ctypes.data - skew), ctypes.c_size_t(array.nbytes + skew)
+        _libc.madvise(*place, _MADV_POPULATE_WRITE)
 
 
 def room_for(size: int) -> int:

@@ -83,30 +83,33 @@ IMPORTED_IN = os.getpid()
 class Mine(Dataset):
     def __init__(self, function):
         self.function, self.table = function, torch.arange(4)
-        self.value, self.shared = multiprocessing.get_context("spawn").Value("i", 1), torch.ones(()).share_memory_()
+        self.value = multiprocessing.get_context("spawn").Value("i", 1)
+        self.shared = torch.ones(()).share_memory_()
 
     def __getitem__(self, index):
-        return self.function(self.table[index].item()) * self.value.value * int(self.shared), IMPORTED_IN == os.getpid()
+        factor = self.value.value * int(self.shared)
+        return self.function(self.table[index].item()) * factor, IMPORTED_IN == os.getpid()
 
 if __name__ == "__main__":
     def main(offset):
         class Local(tuple):
-            pass
+            def method(self): ...
 
+        method = Local.method
         dataset = Mine(lambda number: number + offset)
         loader = DataLoader(dataset, None, sampler=range(3), num_workers=2, multiprocessing_context="spawn",
                             collate_fn=Local, persistent_workers=True)
         print(list(loader), dataset.table.is_shared())
         dataset.value.value = 2
         dataset.shared += 4
-        print([type(batch) is Local and batch[0] for batch in loader])
+        print([type(batch) is Local and batch[0] for batch in loader], Local.method is method)
     main(10)
 """
 
 
 def test_with_spawn_each_worker_imports_the_script_and_unpickles_even_closures(tmp_path):
     printed = run_python(SPAWNED, folder=tmp_path).splitlines()
-    assert printed == ["[(10, True), (11, True), (12, True)] False", "[100, 110, 120]"]
+    assert printed == ["[(10, True), (11, True), (12, True)] False", "[100, 110, 120] True"]
 
 
 def test_unchanged_code_is_sped_up_in_the_workers_alone_and_its_pixels_last(photos, monkeypatch):
