@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -10,6 +11,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import loader_server
+from loader_protocol.addresses import private_folder
 from loader_protocol.addresses import private_folder
 from tests.kit import AUGMENT, NORMALIZE, folder_dataset, make_folder
 
@@ -59,13 +61,15 @@ def isolated(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def without_dataloaders():
+def without_dataloaders(private_folders):
     """`install` and the DataLoaders' memory cache would otherwise last as long as the process."""
     stock = torch.utils.data.DataLoader._get_iterator
     yield
     torch.utils.data.DataLoader._get_iterator = stock
     if keeper := sys.modules.get("loader_server.dataloader.keeper"):
         keeper._keepers.clear()
+        if any(private_folder().glob("dl-*")):  # A caught exception's traceback holds an iterator.
+            gc.collect()
 
 
 @pytest.fixture(scope="session")

@@ -20,7 +20,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import NamedTuple
 
-from loader_client.errors import LoaderError
+from loader_client.errors import LoaderError, LoaderTimeout
 from loader_protocol.addresses import LOCAL, AccessError, dataloader_socket
 from loader_protocol.messages import DatasetInfo
 from loader_protocol.report import Report
@@ -49,6 +49,7 @@ from loader_server.workers.messages import Built
 _GRACE_SECONDS = 5.0
 """For a worker to finish its batch, as in torch: it may hold a lock that the trainer shares."""
 _POLL_SECONDS = 0.1
+_START_SECONDS = 300.0
 _UNLIMITED = 1 << 60
 
 
@@ -112,8 +113,13 @@ class Server:
         self._process.send_signal(signal.SIGTERM)
 
     def _await_ready(self, pipe: Connection) -> None:
+        waited = 0.0
         while not pipe.poll(_POLL_SECONDS) and not self.has_ended:
-            pass
+            if (waited := waited + _POLL_SECONDS) >= _START_SECONDS:
+                raise LoaderTimeout(
+                    f"The DataLoader's server has not started in {_START_SECONDS:g} s. Another thread may have "
+                    'held a lock when it was forked; multiprocessing_context="spawn" avoids that.'
+                )
         with contextlib.suppress(EOFError, ConnectionError):
             if pipe.poll():
                 if error := pipe.recv():
