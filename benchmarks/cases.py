@@ -35,6 +35,8 @@ COLD_DISK = ours("crop", "disk", **_COLD)
 QUARTER = ours("crop", "quarter", cold=True)
 FOUR = ours("crop", trainers=4)
 FOUR_CACHED = ours("crop", "default", trainers=4)
+CAPTIONS = ours("crop", "default", source="captions")
+WEBDATASET = Measurement("webdataset", "crop")
 FIRST_FLOAT = ours("crop-float", "default", epochs=1, steady=False)
 
 
@@ -142,6 +144,8 @@ _PIXEL_CACHE: dict[str, list[Claim]] = {
     ],
 }
 
+_CAPTIONS_TEXT = "Captioned shards, from epoch 2, all in memory"
+
 _OTHER: dict[str, list[Claim]] = {
     "ffcv-raw": [Claim("From epoch 2, all in memory; over raw pixels in memory", CACHED, (FFCV_RAW,), 2)],
     "costs": [
@@ -183,6 +187,16 @@ _OTHER: dict[str, list[Claim]] = {
     "sources": [
         Claim(f"`{source}` over `image_folder`, no cache", ours("crop", source=source), (UNCACHED,), 0.85)
         for source in ("tar", "manifest", "parquet")
+    ],
+    "captions": [
+        Claim(
+            "Captioned shards over `image_folder`, no cache",
+            ours("crop", source="captions"),
+            (UNCACHED,),
+            0.9,
+        ),
+        Claim(f"{_CAPTIONS_TEXT}; over `image_folder`", CAPTIONS, (ours("crop", "default"),), 0.9),
+        Claim(f"{_CAPTIONS_TEXT}; over WebDataset", CAPTIONS, (WEBDATASET,), 4),
     ],
     "validation": [
         Claim(

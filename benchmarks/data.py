@@ -141,14 +141,26 @@ def _manifest(data: Data, out: Path) -> None:
         csv.writer(file).writerows([("path", "label"), *rows])
 
 
-def _tar(data: Data, out: Path) -> None:
-    """One shard, since turboloader reads no more."""
-    with tarfile.open(out / "0.tar", "w", format=tarfile.USTAR_FORMAT) as shard:
-        for path, label in labelled(data.build("folder")):
-            for suffix, content in ((".jpg", path.read_bytes()), (".cls", b"%d" % label)):
-                member = tarfile.TarInfo(path.stem + suffix)
+def _write_shard(path: Path, samples: list[tuple[Path, int]], captions: bool) -> None:
+    with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as shard:
+        for photo, label in samples:
+            text = (".txt", caption(photo).encode()) if captions else (".cls", b"%d" % label)
+            for suffix, content in ((".jpg", photo.read_bytes()), text):
+                member = tarfile.TarInfo(photo.stem + suffix)
                 member.size = len(content)
                 shard.addfile(member, io.BytesIO(content))
+
+
+def _tar(data: Data, out: Path) -> None:
+    """One shard, since turboloader reads no more."""
+    _write_shard(out / "0.tar", labelled(data.build("folder")), captions=False)
+
+
+def _captions(data: Data, out: Path) -> None:
+    """Many shards, since WebDataset gives each worker whole ones."""
+    samples = labelled(data.build("folder"))
+    for start in range(0, len(samples), 64):
+        _write_shard(out / f"{start:06}.tar", samples[start : start + 64], captions=True)
 
 
 def _parquet(data: Data, out: Path) -> None:
@@ -216,6 +228,7 @@ _BUILDERS: dict[str, Callable[[Data, Path], None]] = {
     "folder": _folder,
     "manifest": _manifest,
     "tar": _tar,
+    "captions": _captions,
     "parquet": _parquet,
     "fewer": partial(_folder, share=0.4),
     "few": partial(_folder, share=0.1),

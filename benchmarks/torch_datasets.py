@@ -47,6 +47,10 @@ def decoded(folder: str, workload: str) -> Dataset[Any]:
     return ImageFolder(folder, _from_tensors(workload), loader=images.__getitem__)
 
 
+def pillow_transform(workload: str) -> Transform:
+    return _from_pillow(WORKLOADS[workload].transforms)
+
+
 def _decode(path: str) -> torch.Tensor:
     return decode_image(path, ImageReadMode.RGB)
 

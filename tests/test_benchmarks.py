@@ -111,7 +111,9 @@ def test_a_dataset_does_each_workload(data, monkeypatch, build, name):
         assert (target.shape, target.dtype) == ((224, 224), torch.int64)
 
 
-@pytest.mark.parametrize("peer", [*cases.PEERS, *cases.COLD_FFCV_RAW], ids=lambda peer: peer.loader)
+@pytest.mark.parametrize(
+    "peer", [*cases.PEERS, *cases.COLD_FFCV_RAW, cases.WEBDATASET], ids=lambda peer: peer.loader
+)
 def test_a_peer_gives_fresh_crops_in_each_epoch(data, peer):
     if not LOADERS[peer.loader].installed():
         pytest.skip(f"{peer.loader} is not installed")

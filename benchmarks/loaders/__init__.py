@@ -45,6 +45,13 @@ LOADERS = {
     "stock": Loader("stock DataLoader", "dataloader", "torchvision"),
     "tuned": Loader("tuned DataLoader", "dataloader", "torchvision"),
     "decoded": Loader("DataLoader over decoded tensors", "dataloader", "torchvision"),
+    "webdataset": Loader(
+        "WebDataset",
+        "webdataset",
+        "webdataset",
+        data="captions",
+        caveat="shuffles shards, then a buffer of 1,000",
+    ),
     "dali": Loader("DALI on the CPU", "dali", "nvidia.dali", peer=True, caveat=f"in uint8, {_VIEW}"),
     "turboloader": Loader(
         "turboloader",

@@ -48,6 +48,11 @@ def _source(job: Job) -> dict[str, Any]:
     sources = {
         "manifest": {"type": "manifest", "path": f"{folder}/list.csv"},
         "tar": {"type": "tar", "shards": f"{folder}/*.tar"},
+        "captions": {
+            "type": "tar",
+            "shards": f"{folder}/*.tar",
+            "fields": {"image": {"from": "jpg", "as": "image"}, "text": {"from": "txt", "as": "text"}},
+        },
         "parquet": {"type": "parquet", "files": f"{folder}/*.parquet"},
         "png": {
             "type": "segmentation",

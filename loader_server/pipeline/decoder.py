@@ -31,10 +31,10 @@ class Decoder:
     def __post_init__(self) -> None:
         self._how = Conversion.of(self.options)
 
-    def __call__(self, index: int, read: Callable[[int], bytes]) -> LazyImage:
+    def __call__(self, index: int, read: Callable[[int], bytes], first: bool = True) -> LazyImage:
         self.counts.misses += 1
         began = time.monotonic()
-        data = self.downloads.read(index, read) if self.downloads else read(index)
+        data = self.downloads.read(index, read) if self.downloads and first else read(index)
         if self.neighbour:
             self.neighbour.pacer.note_file(len(data), time.monotonic() - began)
         return LazyImage.of(self.open(data), "uint8", self.options.max_pixels)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import xxhash
 from numpy.typing import NDArray
@@ -29,8 +29,9 @@ class SampleKey(NamedTuple):
     epoch: int
 
 
-Decode = Callable[[int, Callable[[int], bytes]], LazyImage]
-"""Opens the image of the sample with this index, given a function from the index to its encoded bytes."""
+class Decode(Protocol):
+    def __call__(self, index: int, read: Callable[[int], bytes], first: bool = True) -> LazyImage:
+        """Opens an image of this sample, given a function from the index to its encoded bytes."""
 
 
 class Source(ABC):
@@ -50,7 +51,7 @@ class Source(ABC):
     min_chunk = 1
     """How many samples a worker should be given at once, for a source that reads them concurrently."""
     reads_more_files = False
-    """Whether `read` opens files besides the one that it gives to `decode`."""
+    """Whether `read` opens files besides the first that it gives to `decode`."""
     has_state = False
     """Whether `read` runs the user's code, which may read any file and change its worker."""
     persistent = False

@@ -59,10 +59,8 @@ class ImageFolderSpec(FieldsSpec):
         root = self._enter_archive(context)
         names, counts, left_out = run_in_subprocess(lambda: self._index(root), is_url(root))
         if self.fields:
-            if self.role(context) != "evaluation":
-                self._numbers(
-                    root, counts, Numbering(list(counts))
-                )  # It refuses a class folder without images.
+            if self.role(context) != "evaluation":  # Refuse a class folder without images.
+                self._numbers(root, counts, Numbering(list(counts)))
             source = with_sidecars(
                 self, context, names, counts, lambda n: FileSource(root, n, self.storage())
             )

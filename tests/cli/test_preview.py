@@ -9,7 +9,7 @@ from loader_server.cli.preview.sheet import colour
 from loader_server.transforms.table import parse_transforms
 from tests.cli.layouts import boxed, masked
 from tests.cli.running import call, write_config
-from tests.kit import AUGMENT, NORMALIZE, InProcess, folder_dataset, one_dataset
+from tests.kit import AUGMENT, NORMALIZE, InProcess, folder_dataset, one_dataset, picture
 
 
 def preview(folder, dataset, *options):
@@ -77,6 +77,26 @@ def test_a_box_outlines_its_object(tmp_path):
     outline = np.argwhere((sheet == colour(1)).all(2))
     (_, left), (bottom, right) = outline.min(0), outline.max(0)
     assert right - left == 60 and sheet[bottom - 55 : bottom - 5, left + 5 : right - 5].min() > 230
+
+
+def test_a_pair_stands_side_by_side_above_its_caption(tmp_path):
+    for seed, name in enumerate(("a.png", "b.png")):
+        picture(40, 40, seed).save(tmp_path / name)
+    (tmp_path / "list.csv").write_text("x,y,text,tags,age\na.png,b.png,two of a kind,u v,1.5\n")
+    text = {"as": "text", "factory": "builtins:len"}
+    fields = {
+        "x": "image",
+        "y": "image",
+        "text": text,
+        "tags": {"as": "multi_hot", "separator": " "},
+        "age": "float",
+    }
+    dataset = {"source": {"type": "manifest", "path": str(tmp_path / "list.csv"), "fields": fields}}
+    rows, sheet = preview(tmp_path, {**dataset, "transforms": [*AUGMENT, NORMALIZE]})
+    assert rows[0][3] == "tags: u, v | age: 1.5 | two of a kind"
+    [sample] = InProcess({**dataset, "transforms": AUGMENT}).samples()
+    [left], [right] = (find(sheet, enlarged(sample[name])) for name in "xy")
+    assert left[0] == right[0] and left[1] < right[1] and sample["text"] == 13
 
 
 def test_a_step_past_the_epoch_is_refused(tmp_path, photos):

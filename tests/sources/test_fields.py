@@ -14,6 +14,7 @@ from loader_client import LoaderError, RemoteDataset
 from loader_server.errors import ServerError
 from loader_server.pipeline.results import Failure
 from tests.kit import InProcess, encoded, one_dataset, picture
+from tests.sources.mock_store import MockStore
 
 SOURCES = ["csv", "jsonl", "tar", "tar.gz", "parquet", "folder"]
 ENDINGS = {"image": "png", "other": "other.png", "mask": "mask.png", "blob": "bin", "meta": "meta.json"}
@@ -267,6 +268,69 @@ def test_images_of_two_sizes_are_a_bad_sample(written, png):
         {"source": written("tar", [{"image": png(1), "other": random_rows(0, 1)[0]["other"]}])}
     ).samples()
     assert isinstance(sample, Failure) and "is 4 x 4, but its field 'other'" in sample.message
+
+
+@pytest.mark.parametrize("form", ["csv", "tar", "folder"])
+def test_fields_in_a_store_with_and_without_downloads_on_disk(written, form, tmp_path, dummy_aws):
+    pytest.importorskip("fsspec")
+    source = written(form, only(random_rows(0, 3), "other", "text", "kind"))
+    expected = {name: values({"source": source}, name) for name in source["fields"]}
+    with MockStore() as store:
+        store.files = {f"data/{path.name}": path.read_bytes() for path in (tmp_path / "data").iterdir()}
+        key = {"csv": "path", "tar": "shards", "folder": "root"}[form]
+        source[key] = f"{store.root('http')}/{source[key]}" + "/a.tar" * (form == "tar")
+        cache = {"dir": "cache", "memory": 0}
+        with loader_server.start(one_dataset({"source": source}, workers=1, cache=cache)) as server:
+            for seed in range(2):
+                with RemoteDataset(server.address, "train", batch_size=3, seed=seed) as data:
+                    [batch] = data
+                assert {k: v if k == "text" else v.tolist() for k, v in batch.items()} == expected
+        store.shutdown()
+
+
+def test_captions_are_no_class_labels_unless_they_are_known_classes(opened, tar_bytes, tmp_path):
+    def shard(name, copies):
+        members = [
+            (f"{n}.{end}", b"a bird of kind %d" % (n % 9))
+            for n in range(9 * copies)
+            for end in ("jpg", "txt")
+        ]
+        (tmp_path / name).write_bytes(tar_bytes(members))
+        return {"type": "tar", "shards": name, "label": "txt"}
+
+    with pytest.raises(ServerError, match=r"val\.tar#0\.jpg: nearly every label.*`fields:`"):
+        opened(data=shard("val.tar", 1))
+    assert len(opened(data=shard("val.tar", 1) | {"classes": "own"}).classes) == 9
+    assert len(opened(val=shard("val.tar", 1), train=shard("train.tar", 3)).classes) == 9
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_dots_in_the_names_of_members(opened, tar_bytes, tmp_path, seed):
+    draw = random.Random(seed)
+    keys = sorted({".".join(draw.choices(["a", "b", "01", "v2"], k=draw.randint(1, 3))) for _ in range(8)})
+    members = [(f"{key}.{end}", b"%d" % n) for n, key in enumerate(keys) for end in ("jpg", "cls")]
+    (tmp_path / "a.tar").write_bytes(tar_bytes(draw.sample(members, len(members))))
+    for options in {}, {"fields": {"image": "image", "label": "class"}}:
+        source = opened(data={"type": "tar", "shards": "a.tar", **options})
+        named = {source.name(n).partition("#")[2]: label for n, label in enumerate(source.labels.tolist())}
+        assert named == {f"{key}.jpg": n for n, key in enumerate(keys)}
+
+
+def test_labels_that_are_all_empty_or_out_of_reach_are_errors(opened, tar_bytes, tmp_path):
+    (tmp_path / "a.csv").write_text("path,label\na.csv,\n")
+    (tmp_path / "a.jsonl").write_text('{"path": "a.csv", "label": null}')
+    (tmp_path / "a.tar").write_bytes(tar_bytes([("1.jpg", b""), ("1.cls", b"")]))
+    (tmp_path / "b.tar").write_bytes(tar_bytes([("1.jpg", b""), ("1.jpg.cls", b"3")]))
+    pyarrow.parquet.write_table(pyarrow.table({"image": [b"x"], "label": [None]}), tmp_path / "a.parquet")
+    sources = [
+        *({"type": "manifest", "path": name} for name in ("a.csv", "a.jsonl")),
+        *({"type": "tar", "shards": name} for name in ("a.tar", "b.tar")),
+        {"type": "parquet", "files": "a.parquet"},
+    ]
+    for source in sources:
+        with pytest.raises(ServerError, match="labels: false"):
+            opened(data=source)
+        assert opened(data=source | {"labels": False}).labels is None
 
 
 def test_a_factory_runs_in_the_workers_and_its_edits_are_noticed(written, module, tmp_path):

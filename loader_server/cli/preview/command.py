@@ -39,7 +39,7 @@ def command(name: str | None, path: str, out: Path, **options: Any) -> None:
     """Draw a batch as the model gets it.
 
     Give the seed, epoch, step, batch size and world size of a run, and you see exactly that batch, with its
-    augmentation, masks, boxes and file names. DATASET is the config's first unless named.
+    augmentation, masks, boxes, captions and file names. DATASET is the config's first unless named.
 
     \b
     Example, for a loss spike:
@@ -58,16 +58,21 @@ def command(name: str | None, path: str, out: Path, **options: Any) -> None:
 
     # Importing torch takes seconds, which --help and a typing mistake should not cost.
     from loader_server.cli.preview.fetch import Position, fetch
+    from loader_server.cli.preview.fields import parts_and_label, without_factories
     from loader_server.cli.preview.parts import conversions, find_parts
     from loader_server.cli.preview.sheet import Card, caption, draw_sheet
 
     position = Position(**options)
+    config, fields = without_factories(config, name)
     samples, classes = fetch(config, name, position)
     shared = os.path.dirname(os.path.commonprefix([each.name for each in samples]))  # noqa: RUF071
     cards, lines = [], ["rank\tindex\tfile\tlabel"]
     for each in samples:
-        parts = find_parts(each.sample, conversions(transforms))
-        label = caption(parts, classes)
+        if fields:
+            parts, label = parts_and_label(each.sample, fields, conversions(transforms), classes)
+        else:
+            parts = find_parts(each.sample, conversions(transforms))
+            label = caption(parts, classes)
         lines.append(f"{each.rank}\t{each.number}\t{each.name}\t{label}")
         cards.append(Card(parts, printable(label), printable(each.name.removeprefix(shared).lstrip("/"))))
     if not any(card.parts.images for card in cards):

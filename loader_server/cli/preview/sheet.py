@@ -2,6 +2,8 @@
 
 import colorsys
 import math
+import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +19,7 @@ _MOST_PIXELS = 40_000_000
 _WIDTH = 1100
 _GAP, _SEAM, _TAG, _LINE, _TITLE = 10, 2, 14, 16, 34
 _INK, _FAINT, _PAPER = "#111111", "#5f6670", "white"
+_MOST_LINES = 4
 _IGNORED = 255
 _GOLDEN = (5**0.5 - 1) / 2
 
@@ -33,10 +36,12 @@ def draw_sheet(title: str, cards: Sequence[Card], classes: Sequence[str]) -> Ima
     longest = max(map(max, shapes))
     side = min(max(longest, _SMALLEST), _LARGEST, math.isqrt(_MOST_PIXELS // (len(cards) * views)))
     high = max(1, round(side * max(height / max(height, width) for height, width in shapes)))
-    across, down = views * (side + _SEAM) - _SEAM + _GAP, high + 2 * _LINE + 4 + _GAP
+    heading, font = ImageFont.load_default(15), ImageFont.load_default(12)
+    room = views * (side + _SEAM) - _SEAM
+    labels = [_wrapped(card.label, font, room) for card in cards]
+    across, down = room + _GAP, high + (max(map(len, labels)) + 1) * _LINE + 4 + _GAP
     rows = math.ceil(len(cards) / max(_WIDTH // across, math.ceil((len(cards) * down / across) ** 0.5)))
     columns = math.ceil(len(cards) / rows)
-    heading, font = ImageFont.load_default(15), ImageFont.load_default(12)
     width = max(columns * across + _GAP, int(heading.getlength(title)) + 2 * _GAP)
     sheet = Image.new("RGB", (width, _TITLE + rows * down), _PAPER)
     draw = ImageDraw.Draw(sheet)
@@ -47,9 +52,9 @@ def draw_sheet(title: str, cards: Sequence[Card], classes: Sequence[str]) -> Ima
             scale = side / max(max(image.shape[:2]) for image in card.parts.images)  # Small views stay small.
             tile = _tile(pixels, card.parts if view == 0 else Parts(), scale, classes)
             sheet.paste(tile, (x + view * (side + _SEAM), y + high - tile.height))
-        top, room = y + high + 3, across - _GAP
-        draw.text((x, top), _fitted(card.label, font, room, keep_end=False), _INK, font)
-        draw.text((x, top + _LINE), _fitted(card.name, font, room, keep_end=True), _FAINT, font)
+        lines = [*labels[number], _fitted(card.name, font, room, keep_end=True)]
+        for row, line in enumerate(lines):
+            draw.text((x, y + high + 3 + row * _LINE), line, _INK if row < len(lines) - 1 else _FAINT, font)
     return sheet
 
 
@@ -107,6 +112,19 @@ def _tile(pixels: Pixels, parts: Parts, scale: float, classes: Sequence[str]) ->
 def _tint(tile: Image.Image, where: NDArray[Any], label: int) -> None:
     half = Image.fromarray(where.astype(np.uint8) * 128).resize(tile.size, Image.Resampling.NEAREST)
     tile.paste(colour(int(label)), mask=half)
+
+
+def _wrapped(text: str, font: Any, width: int) -> list[str]:
+    """Pillow's own font has no accented letters, so they lose their accents."""
+    text = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text))
+    first, *words = text.split() or [""]
+    lines = [first]
+    for word in words:
+        if len(lines) == _MOST_LINES or font.getlength(f"{lines[-1]} {word}") <= width:
+            lines[-1] += f" {word}"
+        else:
+            lines.append(word)
+    return [_fitted(line, font, width, keep_end=False) for line in lines]
 
 
 def _fitted(text: str, font: Any, width: int, keep_end: bool) -> str:

@@ -45,6 +45,7 @@ class FieldsSource(Source):
         self._ways = {name: spec.ways(name) for name in files}
         self.size, self.field_names = self._first.size, tuple(self._files)
         self.min_chunk = max(file.min_chunk for file in files.values())
+        self.reads_more_files = len(files) > 1
         self.left_out = self._first.left_out
         self.read_options = self._first.read_options
         if len(files) > 1:
@@ -110,7 +111,7 @@ class FieldsSource(Source):
                 fields[name] = self._masks[name].read(index, *first.size)
             elif self._fields[name].kind == "image":
                 with blaming_file(f"has the field {name!r} in {file.name(index)}"):
-                    fields[name] = image = decode(index, file.read_bytes)
+                    fields[name] = image = decode(index, file.read_bytes, first=False)
                 check_same_size(first.size, image.size, f"its field {name!r} in {file.name(index)} is")
             else:
                 fields[name] = Value(self._content(name, index))
