@@ -38,6 +38,10 @@ class Downloads:
             return False
 
     def read(self, index: int, download: Callable[[int], bytes]) -> bytes:
+        if (
+            self._source.reads_more_files
+        ):  # They share one version, and the others are downloaded in any case.
+            return download(index)
         key = self._file_key(index)
         data = self._disk.get_bytes(key) or download(index)
         self._latest = key, data
@@ -53,7 +57,7 @@ class Downloads:
         if not self._gets_room(index, self._file_bytes, self._pixel_bytes):
             return _DOWNLOAD_SECONDS
         self._disk.put_bytes(key, data, _DOWNLOAD_SECONDS)
-        return _DOWNLOAD_SECONDS if self._source.reads_more_files else 0.0
+        return 0.0
 
     def note(self, index: int) -> None:
         self._disk.put_bytes(self._name_key(index), b"\0", _DOWNLOAD_SECONDS)

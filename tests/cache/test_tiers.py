@@ -192,3 +192,22 @@ def test_no_remote_file_is_downloaded_twice_while_the_files_fit(tmp_path, monkey
         store.files["set/a/00.jpg"] = encoded(Image.fromarray(np.zeros((9, 9, 3), np.uint8)))
         assert epoch(second, 1)[0] == epoch(plain, 1)[0]
         store.shutdown()
+
+
+def test_the_images_of_a_remote_pair_are_never_mixed_up(tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with MockStore() as store:
+        urls = [f"{store.root('http')}/{number}.jpg" for number in range(2)]
+        store.files |= {f"{number}.jpg": encoded(picture(50, 50, number)) for number in range(2)}
+        (tmp_path / "pairs.csv").write_text(f"a,b\n{','.join(urls)}\n")
+        source = {
+            "type": "manifest",
+            "path": str(tmp_path / "pairs.csv"),
+            "fields": {"a": "image", "b": "image"},
+        }
+        plain, served = InProcess({"source": source}), on_disk({"source": source}, tmp_path)
+        expected = epoch(plain)[0]
+        assert epoch(served)[0] == expected
+        monkeypatch.setattr(served.registry.cache, "get", lambda *_: None)  # As if its pixels were dropped.
+        assert epoch(served, 1)[0] == expected
+        store.shutdown()
