@@ -6,6 +6,7 @@ the generators' states that came with the last answers, and ask again.
 
 import os
 import socket
+import weakref
 from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -45,6 +46,7 @@ class Connection:
         self._forks, self._totals = forks, totals
         self._server: Server | None = None
         self._lanes: list[Dealer] = []
+        self._close: Callable[[], object] = lambda: None
         self._unsent: deque[_Asked] = deque()
         self._sound = False
         """False while the sockets and this object may disagree, so that it stays so if Ctrl-C comes then."""
@@ -61,10 +63,12 @@ class Connection:
         profile, self._profiled = ProfileTotals(work.name, work.size), {}
         profile.resume(totals.answers, totals.worker_seconds)
         self._server = server = Server(work, self._forks, profile, quiet=work.name in _announced)
-        self._context = zmq.Context(lane_count(len(self.work.loops)))
+        context, self._lanes = zmq.Context(lane_count(len(work.loops))), []
+        # Held from outside: in a cycle of garbage, the context might go first and wait for its sockets for ever.
+        self._close = weakref.finalize(self, _close, server, context, self._lanes)
         hello = Hello(None, f"{socket.gethostname()}:{os.getpid()}", returning=True, secret=server.secret)
         for number in range(lane_count(len(self.work.loops))):
-            lane = Dealer(self._context)
+            lane = Dealer(context)
             self._lanes.append(lane)
             lane.socket.sndhwm = lane.socket.rcvhwm = lane.socket.linger = 0
             lane.socket.affinity = 1 << number
@@ -127,21 +131,17 @@ class Connection:
             self._sound = True
 
     def close(self) -> None:
-        server, lanes, self._server, self._lanes = self._server, self._lanes, None, []
-        if not server or not server.is_ours:
-            return
-        server.ask_to_stop()
-        for lane in lanes:
-            lane.send(Bye())  # It wakes the server's loop.
-        server.close()
-        if lanes:
-            for lane in lanes:
-                lane.close()
-            self._context.term()
+        self._server = None
+        self._close()
 
     @property
     def _usable(self) -> bool:
-        return self._sound and self._server is not None and self._server.is_ours
+        return (
+            self._sound
+            and self._server is not None
+            and self._server.is_ours
+            and not self._lanes[0].socket.closed
+        )
 
     def _send_unsent(self) -> None:
         """A worker's requests all take one lane, which keeps them in order."""
@@ -179,3 +179,16 @@ class Connection:
             where = f"in DataLoader worker process {asked.worker}"
             error = ExceptionWrapper((SampleError, SampleError(text), None), where)  # type: ignore[no-untyped-call]
             arrive(Answer(None, dumps((asked.number, error)), []))
+
+
+def _close(server: Server, context: zmq.Context[zmq.Socket[bytes]], lanes: list[Dealer]) -> None:
+    if server.is_ours:
+        server.ask_to_stop()
+        for lane in lanes:
+            lane.send(Bye())  # It wakes the server's loop.
+        try:
+            server.close()
+        finally:
+            for lane in lanes:
+                lane.close()
+            context.destroy(linger=0)

@@ -1,6 +1,7 @@
 """Killed processes, interrupts, and strangers."""
 
 import contextlib
+import gc
 import itertools
 import os
 import signal
@@ -122,6 +123,15 @@ def test_a_dropped_iterator_lets_its_workers_finish_their_batch_and_leaves_nothi
     assert (tmp_path / "ended-0").exists() and len(processes) == 3
     wait_until(lambda: not any(map(alive, processes)))
     assert not list(dataloader_socket("").parent.glob("dl-*"))
+
+
+def test_an_iterator_in_a_cycle_of_garbage_ends_its_server():
+    cycle = [iter(DataLoader(range(9), num_workers=1))]
+    cycle.append(cycle)
+    server = server_of(cycle[0])
+    del cycle
+    gc.collect()
+    assert not alive(server)
 
 
 TRAINER = """
