@@ -12,7 +12,6 @@ from hypothesis import HealthCheck, settings
 
 import loader_server
 from loader_protocol.addresses import private_folder
-from loader_protocol.addresses import private_folder
 from tests.kit import AUGMENT, NORMALIZE, folder_dataset, make_folder
 
 settings.register_profile(
