@@ -1,4 +1,4 @@
-"""The objects in an image: a box, a label and perhaps a mask for each."""
+"""The objects in an image: a box, a label and perhaps a mask and keypoints for each."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from loader_server.errors import ServerError
 from loader_server.sample.field import Annotation, AsTensor, Colour, Sides
+from loader_server.sample.keypoints import UNKNOWN, Keypoints, is_mirrored, triangle
 from loader_server.sample.mask import Mask
 from loader_server.sample.reader import Region
 from loader_server.sample.resample import Filter
@@ -17,6 +18,11 @@ Corners = NDArray[np.float64]
 
 _THINNEST = 0.01
 """Pixels. torchvision's models refuse a box with no width in float32."""
+
+
+def has_area(corners: Corners) -> NDArray[np.bool_]:
+    sides = corners[:, 2:] - corners[:, :2]
+    return np.minimum(sides[:, 0], sides[:, 1]) >= _THINNEST
 
 
 @dataclass(frozen=True)
@@ -30,33 +36,54 @@ class Boxes(Annotation):
     width: int
     format: str = "XYXY"
     """How the trainer gets them."""
+    keypoints: Keypoints | None = None
 
-    def placed(self, corners: Corners, masks: Mask | None, height: int, width: int) -> Self:
-        """With these corners, clipped to a canvas of this size. Objects that have left it are dropped."""
-        corners = corners.clip(0, (width, height, width, height))
-        kept = (corners[:, 2:] - corners[:, :2]).min(1) >= _THINNEST
-        if masks and not kept.all():
-            masks = replace(masks, planes=masks.planes[kept])
-        return type(self)(
-            corners[kept], self.labels[kept], self.crowds[kept], masks, height, width, self.format
+    def clipped(self) -> Self:
+        """Cut to the canvas, without the objects that lie outside it."""
+        return self._placed(self.corners, self.masks, self.keypoints, self.height, self.width)
+
+    def _placed(
+        self, corners: Corners, masks: Mask | None, keypoints: Keypoints | None, height: int, width: int
+    ) -> Self:
+        corners, labels, crowds = (
+            np.minimum(np.maximum(corners, 0), (width, height) * 2),
+            self.labels,
+            self.crowds,
         )
+        if not (kept := has_area(corners)).all():
+            corners, labels, crowds = corners[kept], labels[kept], crowds[kept]
+            masks = masks and replace(masks, planes=masks.planes[kept])
+            keypoints = keypoints and keypoints.rows(kept)
+        keypoints = keypoints and keypoints.within(height, width)
+        return type(self)(corners, labels, crowds, masks, height, width, self.format, keypoints)
+
+    def _points(
+        self, scale: tuple[float, float] = (1, 1), shift: tuple[int, int] = (0, 0)
+    ) -> Keypoints | None:
+        return self.keypoints and self.keypoints.moved(np.column_stack([np.diag(scale), shift]))
 
     def crop(self, window: Region) -> Self:
         top, left, height, width = window
-        masks = self.masks and self.masks.crop(window)
-        return self.placed(self.corners - (left, top, left, top), masks, height, width)
+        masks, points = self.masks and self.masks.crop(window), self._points(shift=(-left, -top))
+        return self._placed(self.corners - (left, top, left, top), masks, points, height, width)
 
     def resize(self, height: int, width: int, kind: Filter = "bilinear", antialias: bool = True) -> Self:
-        masks = self.masks and self.masks.resize(height, width)
-        return self.placed(
-            self.corners * ((width / self.width, height / self.height) * 2), masks, height, width
+        masks, scale = (
+            self.masks and self.masks.resize(height, width),
+            (width / self.width, height / self.height),
         )
+        return self._placed(self.corners * (scale * 2), masks, self._points(scale), height, width)
 
     def flip(self, horizontal: bool) -> Self:
         axis, length = (0, self.width) if horizontal else (1, self.height)
         corners = self.corners.copy()
         corners[:, [axis, axis + 2]] = length - self.corners[:, [axis + 2, axis]]
-        return replace(self, corners=corners, masks=self.masks and self.masks.flip(horizontal))
+        points = self._points((-1, 1), (length, 0)) if horizontal else self._points((1, -1), (0, length))
+        masks, points = (
+            self.masks and self.masks.flip(horizontal),
+            points and points.within(self.height, self.width),
+        )
+        return replace(self, corners=corners, masks=masks, keypoints=points)
 
     def pad(self, sides: Sides, mode: str, fill: Colour = (0,)) -> Self:
         if mode != "constant":
@@ -65,14 +92,15 @@ class Boxes(Annotation):
             )
         left, top, right, bottom = sides
         size = top + self.height + bottom, left + self.width + right
-        masks = self.masks and self.masks.pad(sides, mode)
-        return self.placed(np.add(self.corners, (left, top, left, top)), masks, *size)
+        masks, points = self.masks and self.masks.pad(sides, mode), self._points(shift=(left, top))
+        return self._placed(np.add(self.corners, (left, top, left, top)), masks, points, *size)
 
     def warp(
         self, matrix: Matrix, height: int, width: int, kind: WarpFilter = "nearest", fill: Colour = (0,)
     ) -> Self:
         masks = self.masks and self.masks.warp(matrix, height, width)
-        return self.placed(corners_moved(self.corners, matrix), masks, height, width)
+        points = self.keypoints and self.keypoints.moved(matrix)
+        return self._placed(corners_moved(self.corners, matrix), masks, points, height, width)
 
     def target(self) -> dict[str, NDArray[Any]]:
         """As torchvision's detection models take it."""
@@ -84,6 +112,8 @@ class Boxes(Annotation):
             "area": sizes.prod(1).astype(np.float32),
             "iscrowd": self.crowds.astype(np.int64),
         }
+        if self.keypoints:
+            target["keypoints"] = self.keypoints.points.astype(np.float32)
         return {**target, "masks": self.masks.values} if self.masks else target
 
     def output(self) -> object:
@@ -91,13 +121,17 @@ class Boxes(Annotation):
 
     def to_torchvision(self) -> Any:
         import torch
-        from torchvision.tv_tensors import BoundingBoxes
+        from torchvision import tv_tensors
 
-        plain = self.target()
+        plain, size = self.target(), (self.height, self.width)
         target = {key: torch.tensor(plain[key]) for key in ("labels", "iscrowd")}
-        target["boxes"] = BoundingBoxes(
-            plain["boxes"], format=self.format, canvas_size=(self.height, self.width)
-        )
+        target["boxes"] = tv_tensors.BoundingBoxes(plain["boxes"], format=self.format, canvas_size=size)
+        if self.keypoints:
+            if not hasattr(tv_tensors, "KeyPoints"):
+                raise ServerError("has keypoints, which this torchvision cannot transform. Upgrade it.")
+            target["keypoints"] = tv_tensors.KeyPoints(plain["keypoints"][..., :2].copy(), canvas_size=size)
+            target["visibility"] = torch.tensor(plain["keypoints"][..., 2])
+            target["handedness"] = tv_tensors.KeyPoints(triangle(*size), canvas_size=size)
         return {**target, "masks": self.masks.to_torchvision()} if self.masks else target
 
     def from_torchvision(self, transformed: Any, height: int, width: int) -> Self:
@@ -106,6 +140,7 @@ class Boxes(Annotation):
             "labels",
             *(["iscrowd"] if self.crowds.any() else []),
             *(["masks"] if self.masks else []),
+            *(["keypoints", "visibility"] if self.keypoints else []),
         ]
         if not isinstance(transformed, dict) or len({len(transformed.get(key, ())) for key in keys}) > 1:
             raise ServerError(f"needs a target with as many {' as '.join(keys)} back from each transform.")
@@ -123,4 +158,25 @@ class Boxes(Annotation):
             bool
         )
         masks = self.masks and self.masks.from_torchvision(transformed["masks"], height, width)
-        return replace(self, labels=labels, crowds=crowds, format=form).placed(corners, masks, height, width)
+        points = self.keypoints and self._keypoints_from(self.keypoints, transformed, labels)
+        return replace(self, labels=labels, crowds=crowds, format=form)._placed(
+            corners, masks, points, height, width
+        )
+
+    def _keypoints_from(
+        self, before: Keypoints, target: dict[str, Any], labels: NDArray[np.int64]
+    ) -> Keypoints:
+        shape: tuple[int, int] = len(labels), before.points.shape[1]
+        places, visibility = np.asarray(target["keypoints"]), np.asarray(target["visibility"])
+        if places.shape != (*shape, 2) or visibility.shape != shape:
+            raise ServerError(
+                f"has keypoints of the shape {places.shape} and a visibility of {visibility.shape} after a "
+                f"transform. Return {(*shape, 2)} and {shape}."
+            )
+        # A transform may drop, reorder or relabel objects, so the partners are found again by label.
+        known = dict(zip(self.labels.tolist(), before.partners, strict=True))
+        kinds = list({row.tobytes(): row for row in known.values()}.values())
+        other = kinds[0] if len(kinds) == 1 else np.full(shape[1], UNKNOWN)
+        partners = np.array([known.get(label, other) for label in labels.tolist()], np.int16).reshape(shape)
+        mirrored = "handedness" in target and is_mirrored(target["handedness"])
+        return replace(before, partners=partners).at(places, visibility, mirrored)

@@ -14,9 +14,17 @@ from loader_server.sources.python import PythonSpec
 from loader_server.sources.segmentation.source import SegmentationSpec
 from loader_server.sources.shards.parquet import ParquetSpec
 from loader_server.sources.shards.tar import TarSpec
+from loader_server.sources.yolo.source import YoloSpec
 
 AnySource: Any = Annotated[
-    ImageFolderSpec | ManifestSpec | TarSpec | ParquetSpec | PythonSpec | SegmentationSpec | CocoSpec,
+    ImageFolderSpec
+    | ManifestSpec
+    | TarSpec
+    | ParquetSpec
+    | PythonSpec
+    | SegmentationSpec
+    | CocoSpec
+    | YoloSpec,
     Discriminator("type"),
 ]
 

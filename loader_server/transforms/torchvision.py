@@ -110,4 +110,6 @@ def _member(choices: Any, key: str, value: object) -> Any:
 
 
 def _per_box(inputs: Any) -> tuple[Any, ...]:
-    return inputs[1]["labels"], inputs[1]["iscrowd"]
+    return tuple(
+        inputs[1][key] for key in ("labels", "iscrowd", "keypoints", "visibility") if key in inputs[1]
+    )

@@ -16,7 +16,13 @@ COCO = {
     "annotations": [
         {"id": 1, "image_id": 30, "category_id": 7, "bbox": [2, 3, 10, 5], "segmentation": SQUARE},
         {"id": 2, "image_id": 10, "category_id": 3, "bbox": [20, 15, 99, 99], "segmentation": [[1, 1, 2, 2]]},
-        {"id": 3, "image_id": 30, "category_id": 3, "bbox": [5, 5, 0, 4], "segmentation": SQUARE},
+        {
+            "id": 3,
+            "image_id": 30,
+            "category_id": 3,
+            "bbox": [5, 5, 0, 4],
+            "segmentation": [[5, 5, 5, 9, 5, 7]],
+        },
         {
             "id": 4,
             "image_id": 30,

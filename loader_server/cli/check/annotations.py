@@ -37,6 +37,8 @@ def tallies(sample: Sample) -> dict[str, Tally]:
         tally, labels = found[name], boxes.labels.tolist()
         tally.items.update(labels)
         tally.empty = int(not labels)
+        if boxes.keypoints:
+            tally.keypoints.update(np.repeat(labels, (boxes.keypoints.points[..., 2] > 0).sum(1)).tolist())
     for name, mask in sample.of_type(Mask).items():
         values, counts = np.unique(mask.values, return_counts=True)
         found[name].items.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))

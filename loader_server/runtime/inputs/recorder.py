@@ -117,9 +117,14 @@ def watching(paths: Iterable[str | os.PathLike[str]]) -> Iterator[None]:
 def looking_around() -> Iterator[None]:
     """Changes to the folders that are listed in this block are no news for a trainer."""
     listings = current_inputs().listings
-    before = set(listings)
+    before = {key for key, listing in listings.items() if listing.counted}
     yield
     listings.update({key: listings[key]._replace(counted=False) for key in listings.keys() - before})
+
+
+def unrecorded() -> contextlib.AbstractContextManager[None]:
+    """The files that are read in this block are no inputs."""
+    return opens.listening(lambda path, use: None)
 
 
 def recorded_listing(url: str, list_folder: Callable[[], list[str]]) -> list[str]:

@@ -63,6 +63,11 @@ class ClassesSpec(SourceSpec):
     def place(self) -> str:
         """The path whose name may say which split this is."""
 
+    @property
+    def states_labels(self) -> bool:
+        """Whether `classes` settles which label each name gets."""
+        return self.classes is not None
+
     def stated(self, context: Context) -> Numbering | None:
         """The classes that the config gives."""
         if isinstance(self.classes, list):
@@ -82,7 +87,7 @@ class ClassesSpec(SourceSpec):
     def training_sets(self, context: Context) -> tuple[list[str], list[str]]:
         """The datasets whose numbering this one may take: its twins, and all that are for the same task."""
         specs = context.specs
-        if self.classes is not None or self.role(context) == "training":
+        if self.states_labels or self.role(context) == "training":
             return [], []
         training = [
             name

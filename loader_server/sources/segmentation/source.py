@@ -7,7 +7,6 @@ from typing import Any, Literal
 from loader_protocol.hashing import digest
 from loader_server.config.fields import Location
 from loader_server.errors import ServerError
-from loader_server.runtime.logs import Progress
 from loader_server.runtime.subprocesses import run_in_subprocess
 from loader_server.sample.sample import Sample
 from loader_server.sources.base import Context, Decode, SampleKey, Source
@@ -17,7 +16,7 @@ from loader_server.sources.labels.splits import are_twin_paths, are_twins, role
 from loader_server.sources.names import Names
 from loader_server.sources.segmentation.masks import Entries, Label, MaskFiles, mask_reader
 from loader_server.sources.segmentation.pairing import Stems, pair_up
-from loader_server.sources.storage.listing import images_under, scan
+from loader_server.sources.storage.listing import files_in
 from loader_server.sources.storage.selection import Extensions, Selection
 from loader_server.sources.storage.storage import Storage
 from loader_server.sources.storage.urls import is_url
@@ -83,7 +82,7 @@ class SegmentationSpec(ClassesSpec):
 
     def _pairs(self, storage: Storage) -> tuple[Names, Names, Counter[str]]:
         selections = {root: Selection(self.extensions) for root in (self.images, self.masks)}
-        listed = {root: _files(root, storage, selection) for root, selection in selections.items()}
+        listed = {root: files_in(root, storage, selection) for root, selection in selections.items()}
         image_files, mask_files = listed[self.images], listed[self.masks]
         if self.images == self.masks and self.image_suffix == self.mask_suffix:
             raise ServerError("images and masks share a folder. Tell them apart with mask_suffix.")
@@ -121,14 +120,6 @@ class SegmentationSpec(ClassesSpec):
         everything = {f"{root}/{name}" for root, names in listed.items() for name in names}
         left_out["images whose names do not end in image_suffix or mask_suffix"] = len(everything - named)
         return image_names, mask_names, left_out
-
-
-def _files(root: str, storage: Storage, selection: Selection) -> list[str]:
-    progress = Progress(root, "files")
-    folders, loose = scan(root, storage, progress, selection)
-    return loose + [
-        name for folder in folders for name in images_under(root, folder, storage, progress, selection)
-    ]
 
 
 def _text(path: str, storage: Storage) -> str:

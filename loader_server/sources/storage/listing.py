@@ -81,6 +81,15 @@ def images_under(
     return [f"{folder}/{name}" for folder in sorted(found, key=order) for name in found[folder]]
 
 
+def files_in(root: str, storage: Storage, selection: Selection) -> list[str]:
+    """Every selected file in `root` and below it."""
+    progress = Progress(root, "files")
+    folders, loose = scan(root, storage, progress, selection)
+    return loose + [
+        name for folder in folders for name in images_under(root, folder, storage, progress, selection)
+    ]
+
+
 def _real(folder: str) -> str:
     return os.path.join(folder if is_url(folder) else os.path.realpath(folder), "")
 

@@ -1,5 +1,7 @@
 """COCO's polygons and run lengths: packed small for the index, and drawn by pycocotools when asked for."""
 
+import contextlib
+import importlib.util
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,14 +38,37 @@ def pack_outline(segmentation: Any) -> bytes:
     return bytes(msgpack.packb(polygons))
 
 
-def draw_outlines(outlines: Sequence[bytes], height: int, width: int, file: str) -> Mask:
-    from pycocotools import mask as rle  # type: ignore[import-untyped]
+def box_around(segmentation: Any, fewest_corners: int = 3) -> list[float] | None:
+    """Left, top, width and height. None for an outline that has no area or cannot be read."""
+    box = np.zeros(4)
+    with contextlib.suppress(KeyError, TypeError, ValueError, IndexError):
+        if not isinstance(segmentation, dict):
+            polygons = segmentation if np.ndim(segmentation[0]) else [segmentation]
+            shapes = (np.array(polygon, np.float64).reshape(-1, 2) for polygon in polygons)
+            points = np.vstack([shape for shape in shapes if len(shape) >= fewest_corners])
+            box = np.hstack([points.min(0), np.ptp(points, 0)])
+        elif importlib.util.find_spec("pycocotools"):
+            box = _rle().toBbox(_runs(msgpack.unpackb(pack_outline(segmentation))))
+    return box.tolist() if np.isfinite(box).all() and box[2:].all() else None
 
+
+def _rle() -> Any:
+    from pycocotools import mask  # type: ignore[import-untyped]
+
+    return mask
+
+
+def _runs(outline: dict[str, Any]) -> Any:
+    return outline if isinstance(outline["counts"], str) else _rle().frPyObjects(outline, *outline["size"])
+
+
+def draw_outlines(outlines: Sequence[bytes], height: int, width: int, file: str) -> Mask:
+    rle = _rle()
     planes = np.zeros((len(outlines), height, width), np.uint8)
     for plane, outline in zip(planes, map(msgpack.unpackb, outlines), strict=True):
         if isinstance(outline, dict):
             check_same_size((height, width), tuple(outline["size"]), f"a mask of it in {file} is")
-            runs = outline if isinstance(outline["counts"], str) else rle.frPyObjects(outline, height, width)
+            runs = _runs(outline)
         elif outline:
             polygons = [[x / _GRID for x in polygon] for polygon in outline]
             runs = rle.merge(rle.frPyObjects(polygons, height, width))

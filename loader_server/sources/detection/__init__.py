@@ -1,0 +1,1 @@
+"""What the `coco` and `yolo` sources share."""
