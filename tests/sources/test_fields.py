@@ -1,6 +1,7 @@
 import csv
 import json
 import random
+import shutil
 
 import numpy as np
 import pyarrow
@@ -157,7 +158,7 @@ def test_numbered_labels_give_rows_as_long_as_the_training_splits(table):
 
 
 @pytest.mark.parametrize(
-    "cell", ["b c|a", "a | b c|", "\"['a', 'b c']\"", "['a' 'b c']", '"[""b c"",""a""]"', '"a\r\nb c"']
+    "cell", ["b c|a", "a | b\xa0c|", "\"['a', 'b c']\"", "['a' 'b c']", '"[""b c"",""a""]"', '"a\r\nb c"']
 )
 def test_the_ways_to_write_several_labels(table, cell):
     data = InProcess(table("tags", cell, "d", "", tags={"as": "multi_hot", "separator": "|"}))
@@ -203,6 +204,8 @@ ONE_HOT = {"from": ["x", "y"], "as": "class"}
         (["{a"], "json", "not JSON"),
         (["a", "a b"], "multi_hot", "line 3.*separator"),
         (["a b", "a;b"], {"as": "multi_hot", "separator": " "}, "line 3: 'a;b' looks like several labels"),
+        (["a;b", "a;c"], {"as": "multi_hot", "separator": " "}, "looks like several labels"),
+        (["a", "a b"], {"as": "multi_hot", "separator": "|"}, "looks like several labels"),
         (["[0 1 0]"], "multi_hot", "as: float"),
         (["", ""], "multi_hot", "no sample has a label"),
         (["1,1"], ONE_HOT, "marks 2 of its columns"),
@@ -231,10 +234,23 @@ def test_a_missing_caption_is_named_unless_there_is_a_default(written, form):
             InProcess({"source": written(form, rows)})
 
 
+def test_a_default_that_stands_in_for_every_value_is_reported(written, caplog):
+    for form in "tar", "folder":
+        source = written(form, only(random_rows(0, 2), "text"), form, text={"from": "txt", "default": "x"})
+        assert values({"source": source}, "text") == ["x", "x"]
+    assert caplog.text.count("found no value for the field 'text'") == 2
+
+
+def test_files_beside_images_in_a_zip(written):
+    rows = only(random_rows(0, 2), "text", "kind", "mask")
+    source = written("folder", rows) | {"root": shutil.make_archive("all", "zip", "data")}
+    assert values({"source": source}, "text") == [row["text"] for row in rows]
+
+
 def test_files_beside_images_as_people_save_and_edit_them(written, tmp_path):
     data = InProcess({"source": written("folder", only(random_rows(0, 2), "text", "kind"))}, memory=64 << 20)
     data.samples()
-    (tmp_path / "data/0.text").write_bytes("\ufeffcafé\r\nau lait\r\n".encode())
+    (tmp_path / "data/0.text").write_bytes("\ufeffcafé \r\nau lait\r\n".encode())
     assert values(data, "text", pass_count=1)[0] == "café\nau lait"
     (tmp_path / "data/0.text").write_bytes("café".encode("utf-16"))
     (tmp_path / "data/1.kind").write_text("fox")

@@ -3,6 +3,7 @@
 import bisect
 import json
 from array import array
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ from loader_protocol.hashing import digest
 from loader_server.errors import ServerError
 from loader_server.sources.base import Context
 from loader_server.sources.fields.spec import FieldSpec
-from loader_server.sources.fields.values import SEPARATORS, value_of
+from loader_server.sources.fields.values import SEPARATORS, is_blank, value_of
 from loader_server.sources.labels.classes import OWN, LabelledSpec
 from loader_server.sources.labels.column import Labels
 from loader_server.sources.labels.numbering import Numbering
@@ -113,7 +114,9 @@ class MultiHot(Classes):
 
         if not self._ends[-1]:
             raise ServerError(f"{where(0)}: no sample has a label there. Fill them in, or remove the field.")
-        if spec.classes is None and (joined := _joined(self.found.class_names())):
+        if spec.classes is None and (
+            joined := _joined(self.found.class_names(), np.diff(self._ends).max() > 1)
+        ):
             raise ServerError(
                 f"{where_label(self.found.place_of(joined))}: {joined!r:.60} looks like several labels with "
                 f"another separator. Correct it or `separator`, or write `classes: {OWN}` if it is one class."
@@ -137,13 +140,17 @@ class MultiHot(Classes):
         return super().digest() + xxhash.xxh3_64_hexdigest(self._ends)
 
 
-def _joined(names: list[str]) -> str | None:
-    known = set(names)
-    for name in names:
-        parts = [part.strip() for part in SEPARATORS.split(name)]
-        if (len(parts) > 1 and not known.isdisjoint(parts)) or not all(parts):
-            return name
-    return None
+def _joined(names: list[str], is_split: bool) -> str | None:
+    """A name with a part that others have too. Spaces count only if the separator has split no cell."""
+    parts = {
+        name: {part.strip() for part in SEPARATORS.split(name if is_split else name.replace(" ", ","))}
+        for name in names
+    }
+    counts = Counter(part for each in parts.values() for part in each)
+    shared = (
+        name for name, each in parts.items() if len(each) > 1 and any(counts[part] > 1 for part in each)
+    )
+    return next(shared, None)
 
 
 Column = Texts | Numbers | Classes
@@ -154,11 +161,15 @@ class Columns:
 
     def __init__(self) -> None:
         self.by_name: dict[str, Column] = {}
+        self.given: set[str] = set()
+        """The fields for which any sample has a value."""
 
     def add(self, name: str, field: FieldSpec, cell: Any, classes: list[str] | None = None) -> None:
         """Raises `ValueError` with a sentence about the cell. `classes` are the data's own names for numbers."""
         if name not in self.by_name:
             self.by_name[name] = _empty(field, classes or [])
+        if name not in self.given and not is_blank(cell):
+            self.given.add(name)
         try:
             self.by_name[name].add(value_of(field, cell))
         except ValueError as error:

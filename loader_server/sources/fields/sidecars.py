@@ -7,7 +7,7 @@ from collections.abc import Callable
 from loader_server.errors import ServerError
 from loader_server.sources.base import Context, Source
 from loader_server.sources.fields.columns import Columns
-from loader_server.sources.fields.source import FieldsSource
+from loader_server.sources.fields.source import FieldsSource, warn_of_defaults
 from loader_server.sources.fields.spec import FieldSpec, FieldsSpec
 from loader_server.sources.files import FileSource
 from loader_server.sources.names import Names
@@ -48,7 +48,11 @@ def with_sidecars(
     images = files[first]
     images.left_out[f"images that the `from:` of the field {first!r} does not match"] += unclaimed
     for name, file in files.items():
-        if name != first and "default" not in spec.fields[name].model_fields_set and not file.spot_check():
+        if name == first or file.spot_check():
+            continue
+        if "default" in spec.fields[name].model_fields_set:
+            warn_of_defaults(name, spec)
+        else:
             raise ServerError(
                 f"cannot find {file.name(0)} for the field {name!r}, or any other such file that was tried. "
                 "Correct its `from:`, or give it a `template:`."

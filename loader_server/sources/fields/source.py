@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from loader_protocol.generators import scramble
 from loader_protocol.hashing import digest
 from loader_server.errors import BadSample, ServerError
-from loader_server.runtime.logs import Progress
+from loader_server.runtime.logs import Progress, log
 from loader_server.runtime.subprocesses import run_in_subprocess
 from loader_server.sample.field import Each, Field, Value, check_same_size
 from loader_server.sample.sample import Sample
@@ -22,7 +22,7 @@ from loader_server.sources.fields.spec import FieldSpec, FieldsSpec
 from loader_server.sources.fields.values import cell_in_file, value_of
 from loader_server.sources.segmentation.masks import MaskFiles, mask_reader
 from loader_server.sources.storage.storage import each
-from loader_server.sources.storage.urls import is_url
+from loader_server.sources.storage.urls import is_url, redact
 
 
 class FieldsSource(Source):
@@ -62,6 +62,9 @@ class FieldsSource(Source):
         }
         for name, masks in self._masks.items():
             run_in_subprocess(masks.look, is_url(files[name].name(0)))
+        for name in columns.by_name.keys() - columns.given:
+            if not spec.fields[name].is_label:
+                warn_of_defaults(name, spec)
         self._columns = dict(columns.by_name)
         self._hashes: dict[str, NDArray[np.uint64]] = {}
         """What the files of a label held when its classes were numbered."""
@@ -91,7 +94,11 @@ class FieldsSource(Source):
             for index, data in enumerate(each(read, range(self.size), remote)):
                 hashes[index] = xxhash.xxh3_64_intdigest(data or b"")
                 try:
-                    columns.add(name, self._fields[name], self._cell(name, index, data))
+                    cell = self._cell(name, index, data)
+                except ValueError as error:
+                    raise ServerError(f"{self._files[name].name(index)} {error}.") from None
+                try:
+                    columns.add(name, self._fields[name], cell)
                 except ValueError as error:
                     raise ServerError(f"{self._files[name].name(index)}: {error}") from None
                 progress.add()
@@ -210,6 +217,12 @@ class FieldsSource(Source):
 
     def labelled_by(self, name: str) -> Classes | None:
         return self._labelled.get(name)
+
+
+def warn_of_defaults(name: str, spec: FieldsSpec) -> None:
+    log.warning(
+        "%s: found no value for the field %r, only its `default`. Check its `from`.", redact(spec.place), name
+    )
 
 
 def _take_classes(source: Source, column: Classes | None) -> Source:

@@ -15,6 +15,7 @@ from loader_server.sources.labels.column import as_number
 
 SEPARATORS = re.compile(r"[,;|\t]")
 _ITEM = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[+-]?\.?\d[\d.]*(?:[eE][+-]?\d+)?""")
+_LINE_END = re.compile(r"\r\n?|\n")
 _MOST_FLOAT = np.finfo(np.float32).max.item()
 
 
@@ -25,7 +26,7 @@ def cell_in_file(field: FieldSpec, data: bytes, name: str, ways: list[list[str]]
     except UnicodeError:
         text = "\0"
     if "\0" in text:
-        raise ValueError(f"is read from {name}, which is not text in UTF-8. Save it as UTF-8")
+        raise ValueError("is not text in UTF-8. Save it as UTF-8")
     if not name.lower().endswith("json") or (field.kind == "json" and not any(ways)):
         return text
     whole, cells = _parsed(text), []
@@ -56,10 +57,10 @@ def value_of(field: FieldSpec, cell: Any) -> Any:
             for each, name in zip(cells, field.origin, strict=True)
         ]
         return _marked(field, numbers) if field.is_label else numbers
-    if field.kind == "json" and _is_blank(cell) and "default" in field.model_fields_set:
+    if field.kind == "json" and is_blank(cell) and "default" in field.model_fields_set:
         return json.loads(json.dumps(field.default, default=str))
-    if field.kind == "multi_hot" and cell is not None:
-        return _labels(field, cell)
+    if field.kind == "multi_hot" and cell is not None and field.default is None:
+        return _labels(field, cell)  # An empty cell has none of the classes.
     cell = _present(field, cell)
     if field.kind == "json":
         return _parsed(cell)
@@ -71,15 +72,20 @@ def value_of(field: FieldSpec, cell: Any) -> Any:
     if isinstance(cell, list | dict | bytes):
         other = "bytes" if isinstance(cell, bytes) else "multi_hot" if field.kind == "class" else "json"
         raise ValueError(f"is {cell!r:.60}, not one {field.kind}. Write `as: {other}`")
-    return str(cell).replace("\r\n", "\n").replace("\r", "\n").strip()
+    if field.kind == "class":
+        return " ".join(str(cell).split())
+    text = str(cell).strip()
+    return (
+        "\n".join(line.rstrip() for line in _LINE_END.split(text)) if "\n" in text or "\r" in text else text
+    )
 
 
-def _is_blank(cell: Any) -> bool:
+def is_blank(cell: Any) -> bool:
     return cell is None or cell != cell or (isinstance(cell, str) and not cell.strip())
 
 
 def _present(field: FieldSpec, cell: Any, column: str = "") -> Any:
-    if not _is_blank(cell):
+    if not is_blank(cell):
         return cell
     if field.default is None:
         where = f" in {column!r}" if column else ""
@@ -140,7 +146,7 @@ def _labels(field: FieldSpec, cell: Any) -> list[str]:
             items = [item for line in items for item in line.split(separator)]
         elif odd := next((item for item in items if SEPARATORS.search(item) or len(item.split()) > 1), None):
             raise ValueError(f'is {odd!r:.60}. Say what stands between its labels, such as `separator: ","`')
-    labels = [label for item in items if (label := item.strip())]
+    labels = [label for item in items if (label := " ".join(item.split()))]
     if len(set(labels)) < len(labels) and all(as_number(label) in (0, 1) for label in labels):
         raise ValueError(f"is {cell!r:.60}, which lists no classes. Write `as: float` for a row of marks")
     return labels
