@@ -45,7 +45,7 @@ class Survey:
     def look_at(self, source: Source, indices: Iterable[int]) -> None:
         """Only a transient error is raised. Others are reported when their sample is asked for."""
 
-        def decode(index: int, read: Callable[[int], bytes]) -> LazyImage:
+        def decode(index: int, read: Callable[[int], bytes], first: bool = True) -> LazyImage:
             return LazyImage.of(self.open(source.name(index), read(index)))
 
         for index in indices:
