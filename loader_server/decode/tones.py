@@ -107,7 +107,8 @@ def flattened(pixels: Pixels, alpha: Pixels, background: tuple[int, ...] | None)
         weight = alpha[..., None].astype(np.uint16)
         mixed = pixels * weight + np.array(background, np.uint16) * (255 - weight)
         return cast(Pixels, ((mixed + 127) // 255).astype(np.uint8))
-    if _is_one_colour(_grid(pixels, 8)) and np.ptp(alpha) >= _VISIBLE and _is_one_colour(pixels):
+    row = _grid(pixels[len(pixels) // 2 :][:1], 8).tobytes()[1::3]  # For most files, a few pixels settle it.
+    if max(row) - min(row) < _VISIBLE and np.ptp(alpha) >= _VISIBLE and _is_one_colour(pixels):
         raise NeedsBackground(float(pixels[0, 0].mean()))
     return pixels
 

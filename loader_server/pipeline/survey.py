@@ -93,9 +93,9 @@ def needed_keys(files: Iterable[bytes]) -> dict[str, Any]:
 
 
 def check_images(source: Source, options: DatasetConfig) -> None:
-    """Refuses a dataset of which most would be refused sample by sample."""
+    """Refuses a dataset of which most would be refused sample by sample. Nothing is downloaded for that."""
     indices = spread(source.size, _AT_START)
-    if all(source.name(index).lower().endswith(JPEG) for index in indices):
+    if source.is_remote or all(source.name(index).lower().endswith(JPEG) for index in indices):
         return
 
     def look() -> str:
@@ -109,7 +109,7 @@ def check_images(source: Source, options: DatasetConfig) -> None:
         return redact("{} {}.".format(*faults[0]))
 
     try:
-        fault = run_in_subprocess(look)  # Decoders and storage may start threads.
+        fault = run_in_subprocess(look)  # Decoders may start threads.
     except ServerError:  # A file crashed its decoder, and will be named when it does so in a worker.
         return
     if fault:

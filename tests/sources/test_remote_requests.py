@@ -229,3 +229,14 @@ def test_macos_is_asked_for_its_proxies_once_and_in_a_new_process(monkeypatch):
     export_system_proxies()
     assert urllib.request.getproxies_environment()["https"] == "http://127.0.0.1:1"
     assert urllib.request.proxy_bypass_environment("nas.local")
+
+
+@both
+def test_an_archive_at_a_url_is_read_with_one_request_a_sample(store, opened, tar_bytes, scheme):
+    store.files["d.tar"] = tar_bytes([("d/a b/1.png", b"one"), ("d/c%20/2.png", b"two")])
+    root, options = f"{store.root(scheme)}/d.tar", store.options(scheme)
+    source = opened(data={"type": "image_folder", "root": root, "storage_options": options})
+    store.take()
+    held = {}
+    assert run_in_subprocess(lambda: epoch(source, 1, held) + epoch(source, 2, held)) == [b"one", b"two"] * 2
+    assert source.classes == ["a b", "c%20"] and store.take() == ["GET"] * 2
