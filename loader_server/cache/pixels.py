@@ -105,6 +105,11 @@ class PixelCache:
         on_disk = self.disk and self.fills_disk and not self.disk.writer.is_full(3 * height * width)
         return bool(on_disk) or self._fits_memory(height, width)
 
+    @property
+    def takes_more(self) -> bool:
+        """Whether images of an ordinary size are being added to memory."""
+        return self._fits_memory(1024, 1024)
+
     def read_ahead(
         self, key: Key, fields: int, window: Callable[[Facts], tuple[Region, int]], runway: float
     ) -> float:
