@@ -84,8 +84,17 @@ def test_annotations_are_counted_and_odd_data_is_questioned(tmp_path):
         mask[0] = value
         Image.fromarray(mask).save(tmp_path / f"masks/{name}.png")
     images = [{"id": n, "file_name": f"{n}/a.png", "width": 8, "height": 8 + n} for n in range(3)]
-    objects = [{"id": n, "image_id": n // 2, "category_id": 1, "bbox": [1, 1, 4, 4]} for n in range(3)]
-    categories = [{"id": 1, "name": "cat"}, {"id": 2, "name": "dog"}]
+    objects = [
+        {
+            "id": n,
+            "image_id": n // 2,
+            "category_id": 1,
+            "bbox": [1, 1, 4, 4],
+            "keypoints": [2, 2, 2, 0, 0, 0, 3, 3, 1],
+        }
+        for n in range(3)
+    ]
+    categories = [{"id": 1, "name": "cat", "keypoints": ["nose", "neck", "tail"]}, {"id": 2, "name": "dog"}]
     (tmp_path / "a.json").write_text(
         json.dumps({"images": images, "annotations": objects, "categories": categories})
     )
@@ -93,7 +102,7 @@ def test_annotations_are_counted_and_odd_data_is_questioned(tmp_path):
         "train": {"type": "image_folder", "root": "train"},
         "val": {"type": "image_folder", "root": "val"},
         "masks": {"type": "segmentation", "images": "val/3", "masks": "masks", "classes": ["sky", "bird"]},
-        "boxes": {"type": "coco", "images": "train", "annotations": "a.json"},
+        "boxes": {"type": "coco", "images": "train", "annotations": "a.json", "keypoints": True},
     }
     done = check(tmp_path, {"datasets": {name: {"source": source} for name, source in sources.items()}})
     assert done.returncode == 0, done.stderr
@@ -105,7 +114,7 @@ def test_annotations_are_counted_and_odd_data_is_questioned(tmp_path):
         "Every sample has the class '3'",
         "160  value 0 (sky), 90.9%, in 2 images",
         "8  value 255 (ignored), 4.5%, in 1 image\n",
-        "3  cat, in 2 images",
+        "3  cat, in 2 images, with 6 keypoints",
         "0  dog, in 0 images",
         "images with no object: 1",
     ):
