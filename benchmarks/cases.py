@@ -198,6 +198,14 @@ _OTHER: dict[str, list[Claim]] = {
         Claim(f"{_CAPTIONS_TEXT}; over `image_folder`", CAPTIONS, (ours("crop", "default"),), 0.9),
         Claim(f"{_CAPTIONS_TEXT}; over WebDataset", CAPTIONS, (WEBDATASET,), 4),
     ],
+    "yolo": [
+        Claim(
+            "YOLO boxes at 640 pixels, from epoch 2, all in memory",
+            ours("yolo", "default"),
+            (*stock("yolo"), Measurement("tuned", "yolo")),
+            3,
+        )
+    ],
     "validation": [
         Claim(
             "Validation, from epoch 2, all in memory", ours("validation", "default"), stock("validation"), 15

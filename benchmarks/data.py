@@ -189,6 +189,24 @@ def _png(data: Data, out: Path) -> None:
     _write_copies(map(mask, data.photos), data.share(0.2), out / "masks", ".png", classes=False)
 
 
+def _yolo(data: Data, out: Path) -> None:
+    """Photos of COCO's size, with its seven objects on average."""
+
+    def photo(path: Path) -> bytes:
+        image = Image.open(path).convert("RGB")
+        return _encode(image.resize((640, 480) if image.width >= image.height else (480, 640)), "JPEG")
+
+    _write_copies(map(photo, data.photos), data.share(0.2), out / "images", ".jpg", classes=False)
+    (out / "labels").mkdir()
+    draw = random.Random(0)
+    for index in range(data.share(0.2)):
+        boxes = [
+            (draw.randrange(CLASSES), *(draw.uniform(low, low + 0.4) for low in (0.3, 0.3, 0.05, 0.05)))
+            for _ in range(draw.randint(1, 13))
+        ]
+        np.savetxt(out / "labels" / f"{index:06}.txt", boxes, "%.6g")
+
+
 def _large(data: Data, out: Path) -> None:
     """12-megapixel mosaics. Each is worth some forty photos, so there are fewer."""
 
@@ -234,6 +252,7 @@ _BUILDERS: dict[str, Callable[[Data, Path], None]] = {
     "few": partial(_folder, share=0.1),
     "lmdb": _lmdb,
     "png": _png,
+    "yolo": _yolo,
     "rows": partial(_rows, share=20),
     "few-rows": partial(_rows, share=0.1),
     "cifar": _cifar,

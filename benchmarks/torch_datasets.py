@@ -5,8 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import Dataset
+from PIL import Image
+from torch.utils.data import Dataset, default_collate
 from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.datasets import ImageFolder
@@ -25,6 +27,8 @@ def stock(folder: str, workload: str) -> Dataset[Any]:
     work = WORKLOADS[workload]
     if work.code:
         return getattr(user_datasets, work.code)(Path(folder))
+    if work.data == "yolo":
+        return _Yolo(Path(folder), workload, pillow=True)
     transform = _from_pillow(work.transforms)
     if work.data == "small":
         return user_datasets.Cifar(Path(folder), transform)
@@ -34,6 +38,8 @@ def stock(folder: str, workload: str) -> Dataset[Any]:
 
 def tuned(folder: str, workload: str) -> Dataset[Any]:
     """uint8 tensors from `decode_image` through v2, as torchvision's guide to speed advises."""
+    if WORKLOADS[workload].data == "yolo":
+        return _Yolo(Path(folder), workload, pillow=False)
     if WORKLOADS[workload].data == "png":
         return _Segmentation(Path(folder), _from_tensors(workload))
     return ImageFolder(folder, _from_tensors(workload), loader=_decode)
@@ -49,6 +55,12 @@ def decoded(folder: str, workload: str) -> Dataset[Any]:
 
 def pillow_transform(workload: str) -> Transform:
     return _from_pillow(WORKLOADS[workload].transforms)
+
+
+def collate_objects(samples: list[tuple[Any, Any]]) -> tuple[torch.Tensor, list[Any]]:
+    """Stacked images cost a DataLoader less than a list of them. Targets differ in length."""
+    images, targets = zip(*samples, strict=True)
+    return default_collate(list(images)), list(targets)
 
 
 def _decode(path: str) -> torch.Tensor:
@@ -100,3 +112,26 @@ class _Segmentation(Dataset[Any]):
         mask = tv_tensors.Mask(decode_image(str(self.masks[index])))
         image, mask = self.transform(tv_tensors.Image(_decode(str(self.images[index]))), mask)
         return image.as_subclass(torch.Tensor), mask[0].long()
+
+
+class _Yolo(Dataset[Any]):
+    """The labels are parsed beforehand, and travel as arrays, which spares a shared memory segment for each."""
+
+    def __init__(self, folder: Path, workload: str, pillow: bool) -> None:
+        self.images = sorted(folder.glob("images/*"))
+        self.rows = [np.loadtxt(path, np.float32, ndmin=2) for path in sorted(folder.glob("labels/*"))]
+        self.transform, self.pillow = _from_tensors(workload), pillow
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, dict[str, Any]]:
+        path, rows = self.images[index], self.rows[index]
+        image = Image.open(path).convert("RGB") if self.pillow else tv_tensors.Image(_decode(str(path)))
+        height, width = v2.functional.get_size(image)
+        corners = np.hstack([rows[:, 1:3] - rows[:, 3:] / 2, rows[:, 1:3] + rows[:, 3:] / 2])
+        corners *= width, height, width, height
+        boxes = tv_tensors.BoundingBoxes(corners, format="XYXY", canvas_size=(height, width))
+        image, boxes = self.transform(image, boxes)
+        pixels = v2.functional.pil_to_tensor(image) if self.pillow else image.as_subclass(torch.Tensor)
+        return pixels, {"boxes": boxes.numpy(), "labels": rows[:, 0].astype(np.int64) + 1}

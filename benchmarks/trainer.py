@@ -8,7 +8,7 @@ import ctypes
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any
@@ -103,13 +103,15 @@ def _marks(job: Job, log: Log, board: Board, pipe: Connection) -> Iterator[None]
     pipe.send(log.arrivals[-1][0])
 
 
-def _images(job: Job, batch: Any) -> torch.Tensor:
+def _images(job: Job, batch: Any) -> Sized:
     """The batch's images (the first view, of several), which must be what was asked for."""
+    holder = batch
     while not isinstance(batch, torch.Tensor):
-        batch = batch["image" if isinstance(batch, dict) else 0]
+        holder, batch = batch, batch["image" if isinstance(batch, dict) else 0]
     work = job.measurement.work
-    found = (tuple(batch.shape[1:]), batch.dtype)
+    images: Sized = holder if batch.ndim == len(work.shape) else batch  # detection sources give a list
+    found = (tuple(batch.shape[-len(work.shape) :]), batch.dtype)
     wanted = (work.shape, getattr(torch, work.dtype))
     if found != wanted:
         raise ValueError(f"{job.measurement.name} gave images of {found}, not {wanted}.")
-    return batch
+    return images

@@ -59,6 +59,9 @@ WORKLOADS = {
     "simclr": Workload([{"Views": {"count": 2, "transforms": _SIMCLR_VIEW}}], batch_size=16),
     "randaugment": Workload([*_CROP, {"RandAugment": {}}, _NORMALIZE, {"RandomErasing": {"p": 0.25}}]),
     "png": Workload(_CROP, data="png", batch_size=16),
+    "yolo": Workload(
+        [{"Resize": {"size": [640, 640]}}, _FLIP], data="yolo", batch_size=16, shape=(3, 640, 640)
+    ),
     "resized": Workload([{"Resize": {"size": LONGER_SIDE - 1, "max_size": LONGER_SIDE}}, *_CROP]),
     "pillow-v1": Workload(code="pillow_v1"),
     "pillow-v2": Workload(code="pillow_v2"),

@@ -24,6 +24,7 @@ def arguments(job: Job, seed: int) -> dict[str, Any]:
         "shuffle": measurement.work.shuffle,
         "num_workers": job.cores,
         "persistent_workers": measurement.persistent,
+        "collate_fn": torch_datasets.collate_objects if measurement.data == "yolo" else None,
         "generator": torch.Generator().manual_seed(seed),
     }
 

@@ -59,6 +59,7 @@ def _source(job: Job) -> dict[str, Any]:
             "images": f"{folder}/images",
             "masks": f"{folder}/masks",
         },
+        "yolo": {"type": "yolo", "images": f"{folder}/images"},
         "small": {"type": "image_folder", "root": f"{folder}/images"},
     }
     return sources.get(job.measurement.data, {"type": "image_folder", "root": str(folder)})
