@@ -134,6 +134,28 @@ class Boxes(Annotation):
             target["handedness"] = tv_tensors.KeyPoints(triangle(*size), canvas_size=size)
         return {**target, "masks": self.masks.to_torchvision()} if self.masks else target
 
+    def has_stray_keypoints(self, target: Any) -> bool:
+        """Whether a transform has dropped boxes from the target, and left their keypoints in it."""
+        if not self.keypoints or not isinstance(target, dict):
+            return False
+        labels, points, visibility = (
+            len(target.get(key, ())) for key in ("labels", "keypoints", "visibility")
+        )
+        return "labels" in target and labels < points == visibility == len(self.labels)
+
+    def labelled_by_row(self) -> Self:
+        return replace(self, labels=np.arange(len(self.labels)))
+
+    def realigned(self, target: dict[str, Any], kept: Any) -> dict[str, Any]:
+        """With the keypoints of these rows. It stays as it is, to be refused, unless they have its labels."""
+        rows = np.asarray(kept)
+        if not np.array_equal(self.labels.take(rows, mode="clip"), np.asarray(target["labels"])):
+            return target
+        stray = [
+            key for key in ("keypoints", "visibility", "iscrowd") if len(target.get(key, ())) > len(rows)
+        ]
+        return target | {key: np.asarray(target[key])[rows] for key in stray}
+
     def from_torchvision(self, transformed: Any, height: int, width: int) -> Self:
         keys = [
             "boxes",

@@ -15,10 +15,12 @@ from pydantic import BeforeValidator, PrivateAttr, ValidationInfo, model_validat
 from loader_protocol.samples import Dtype
 from loader_server.errors import ServerError
 from loader_server.runtime.user_code import Generators, blaming_user, load_factory, seed_globals
+from loader_server.sample.boxes import Boxes
 from loader_server.sample.field import Annotation, Field, Opaque
 from loader_server.sample.image import LazyImage
 from loader_server.sample.reader import Decoded
 from loader_server.sample.sample import Sample
+from loader_server.transforms.albumentations import ObjectCompose, is_albumentations
 from loader_server.transforms.transform import Draws, Transform
 
 Form = Literal["pil", "tensor", "numpy"]
@@ -88,18 +90,26 @@ class ExternalTransform(Transform):
         for (name, image), (key, annotation) in itertools.product(
             images.items(), annotations.items() or [("", None)]
         ):
-            seed_globals(seed)
-            self._generators.seed(seed)
             if annotation and isinstance(image, LazyImage):
                 image.check_size(*image.size)
-            pair = self.apply(image, annotation if self.moves_pixels else None)
-            if not isinstance(pair, tuple | list) or len(pair) != 2:
-                raise ServerError(
-                    f"went to {self.label} as (image, target), and came back as a {type(pair).__name__}."
-                )
-            sample.fields[name] = result = take_back(pair[0], image)
+            changed, target = self._apply_seeded(image, annotation, seed)
+            if isinstance(annotation, Boxes) and annotation.has_stray_keypoints(target):
+                # torchvision drops a box with its label alone. With rows for labels, it tells which it kept.
+                by_row = self._apply_seeded(image, annotation.labelled_by_row(), seed)[1]
+                target = annotation.realigned(target, by_row["labels"])
+            sample.fields[name] = result = take_back(changed, image)
             if annotation and isinstance(image, LazyImage):
-                sample.fields[key] = self._follow(annotation, pair[1], image, result)
+                sample.fields[key] = self._follow(annotation, target, image, result)
+
+    def _apply_seeded(self, image: Field, annotation: Annotation | None, seed: int) -> tuple[Any, Any]:
+        seed_globals(seed)
+        self._generators.seed(seed)
+        pair = self.apply(image, annotation if self.moves_pixels else None)
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise ServerError(
+                f"went to {self.label} as (image, target), and came back as a {type(pair).__name__}."
+            )
+        return pair[0], pair[1]
 
     def _follow(
         self, annotation: Annotation, target: Any, before: LazyImage, after: LazyImage | Opaque
@@ -127,6 +137,7 @@ class UserTransform(ExternalTransform):
     """By default a Pillow image, or a tensor once the pixels are floats."""
     image_only: bool = False
     """A promise that the transform moves no pixel, so that masks and boxes can pass it by."""
+    _for_objects: dict[bool, ObjectCompose] = PrivateAttr({})
 
     def build(self, base: Path) -> Callable[..., Any]:
         factory = self.load(self.factory, base)
@@ -148,7 +159,7 @@ class UserTransform(ExternalTransform):
 
     def apply(self, image: Field, annotation: Annotation | None) -> Any:
         target: Any = annotation.to_torchvision() if annotation else None
-        if any(kind.__module__.startswith("albumentations.") for kind in type(self._transform).__mro__):
+        if is_albumentations(self._transform):
             return self._albumentations(hand_out(image, "numpy"), target)
         if target is None:
             return self._transform(hand_out(image, self.input)), None
@@ -167,10 +178,9 @@ class UserTransform(ExternalTransform):
     def _albumentations(self, image: Any, target: Any) -> tuple[Any, Any]:
         """It takes arrays by keyword, and returns a dict."""
         if isinstance(target, dict):
-            raise ServerError(
-                f"has boxes, which {self.factory} would not get. Wrap it in a function of (image, target) or, "
-                "if it moves no pixel, set image_only: true."
-            )
+            if (with_keypoints := "keypoints" in target) not in self._for_objects:
+                self._for_objects[with_keypoints] = ObjectCompose(self._transform, with_keypoints)
+            return self._for_objects[with_keypoints](image, target)
         result = self._transform(image=image, **({} if target is None else {"mask": target.numpy()}))
         return result["image"], result.get("mask")
 

@@ -42,6 +42,8 @@ class TorchvisionTransform(ExternalTransform):
     def build(self, base: Path) -> Callable[..., Any]:
         if self.name in _ON_BATCHES:
             raise ServerError("it mixes the samples of a batch. Call it on each batch in the training loop.")
+        if self.name == "SanitizeKeyPoints":
+            raise ServerError("keypoints that leave the image lose their visibility without it. Remove it.")
         kind = torchvision_transforms()[self.name]
         valid = argument_names(kind)
         if unknown := [key for key in self.kwargs if key not in valid]:

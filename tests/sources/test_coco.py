@@ -183,3 +183,38 @@ def test_real_annotations_equal_those_of_pycocotools():
             x, y, width, height = theirs["bbox"]
             assert np.allclose(box, [x, y, x + width, y + height], atol=0.02)
             assert np.array_equal(mask, coco.annToMask(theirs))
+
+
+def test_mostly_crowds_are_refused_until_the_config_settles_it(dataset):
+    def edit(coco):
+        for annotation in coco["annotations"]:
+            annotation["iscrowd"] = 1
+
+    with pytest.raises(ServerError, match=r"4 of its 4 objects as crowds.*`crowds: keep`"):
+        InProcess(dataset(edit=edit))
+    assert [len(t["boxes"]) for t in targets_of(dataset(edit=edit, crowds="keep"))] == [1, 0, 2]
+    assert InProcess(dataset(edit=edit, crowds="drop")).source.left_out.total() == 4
+
+
+def test_what_is_left_out_is_counted(dataset):
+    def edit(coco):
+        coco["annotations"] += [{"image_id": 20, "category_id": 3, "bbox": [x, 1, 2, 2]} for x in (30, 1)]
+
+    assert InProcess(dataset(edit=edit)).source.left_out == {
+        "objects marked as crowds (`crowds: keep` serves them)": 1,
+        "objects whose box has no area": 1,
+        "objects outside their image": 1,
+    }
+
+
+@pytest.mark.parametrize("bbox", [[0, 0, 0, 0], [], None])
+def test_a_box_without_area_is_taken_from_its_outline(dataset, bbox):
+    pytest.importorskip("pycocotools")
+
+    def edit(coco):
+        coco["annotations"][0]["bbox"] = coco["annotations"][3]["bbox"] = bbox
+
+    assert targets_of(dataset(edit=edit, crowds="keep"))[2]["boxes"].tolist() == [
+        [2, 3, 12, 8],
+        [1, 0, 2, 20],
+    ]

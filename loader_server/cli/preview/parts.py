@@ -25,6 +25,8 @@ class Parts:
     boxes: Sequence[Sequence[float]] | None = None
     labels: Sequence[int] = ()
     """One for each box."""
+    keypoints: Sequence[Sequence[Sequence[float]]] = ()
+    """For each box: x, y and visibility of each."""
     target: object = None
 
 
@@ -49,7 +51,9 @@ def find_parts(sample: object, applied: Sequence[Conversion]) -> Parts:
         parts.boxes = boxes = named["boxes"].tolist()
         if np.shape(named.get("labels", 0)) == (len(boxes),):
             parts.labels = named["labels"].tolist()
-        leaves = [(key, value) for key, value in leaves if np.ndim(value) == 3]
+        if np.shape(named.get("keypoints", 0))[::2] == (len(boxes), 3):
+            parts.keypoints = named["keypoints"].tolist()
+        leaves = [(key, value) for key, value in leaves if np.ndim(value) == 3 and key != "keypoints"]
     for key, value in leaves:
         plane = _plane(value)
         fits = plane is not None and bool(parts.images) and plane.shape == parts.images[0].shape[:2]

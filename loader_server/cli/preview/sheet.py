@@ -1,4 +1,4 @@
-"""Draws samples side by side, each with its masks, boxes, label and name."""
+"""Draws samples side by side, each with its masks, boxes, keypoints, label and name."""
 
 import colorsys
 import math
@@ -19,6 +19,7 @@ _MOST_PIXELS = 40_000_000
 _WIDTH = 1100
 _GAP, _SEAM, _TAG, _LINE, _TITLE = 10, 2, 14, 16, 34
 _INK, _FAINT, _PAPER = "#111111", "#5f6670", "white"
+_DOT = 3
 _MOST_LINES = 4
 _IGNORED = 255
 _GOLDEN = (5**0.5 - 1) / 2
@@ -62,7 +63,9 @@ def caption(parts: Parts, classes: Sequence[str]) -> str:
     if parts.mask is not None:
         return "mask: " + ", ".join(class_name(int(each), classes) for each in np.unique(parts.mask).tolist())
     if parts.boxes is not None:
-        return "1 box" if len(parts.boxes) == 1 else f"{len(parts.boxes)} boxes"
+        boxes = "1 box" if len(parts.boxes) == 1 else f"{len(parts.boxes)} boxes"
+        points = sum(point[2] > 0 for points in parts.keypoints for point in points)
+        return f"{boxes}, {points} keypoint{'s' * (points != 1)}" if points else boxes
     target = parts.target
     if isinstance(target, int):
         return class_name(target, classes)
@@ -106,7 +109,18 @@ def _tile(pixels: Pixels, parts: Parts, scale: float, classes: Sequence[str]) ->
         left, top = max(0, min(left, tile.width - length)), max(0, top - _TAG)
         draw.rectangle((left, top, left + length, top + _TAG), colour(label))
         draw.text((left + 3, top), text, _INK, font)
+    for points in parts.keypoints:
+        _dots(draw, points, scale)
     return tile
+
+
+def _dots(draw: ImageDraw.ImageDraw, points: Sequence[Sequence[float]], scale: float) -> None:
+    """Each keypoint has the colour of its number, so that a swap of sides shows. A hidden one is a ring."""
+    for number, (x, y, visibility) in enumerate(points):
+        if visibility > 0:
+            square = x * scale - _DOT, y * scale - _DOT, x * scale + _DOT, y * scale + _DOT
+            inside, edge = (_INK, colour(number)) if visibility == 1 else (colour(number), _INK)
+            draw.ellipse(square, inside, edge)
 
 
 def _tint(tile: Image.Image, where: NDArray[Any], label: int) -> None:
