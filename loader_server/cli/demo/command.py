@@ -6,8 +6,8 @@ from statistics import fmean
 
 import click
 
+from loader_server.cli.demo.folders import training_folder
 from loader_server.cli.demo.shapes import draw_shapes
-from loader_server.cli.init.tree import split_folders, unwrapped
 from loader_server.cli.terminal import bars, say
 from loader_server.errors import ServerError
 from loader_server.server.launch import start
@@ -33,7 +33,7 @@ def command(folder: Path | None, steps: int) -> None:
         if folder is None:
             say(f"Drawing {_IMAGES} images of circles, squares, stars and triangles.")
             draw_shapes(folder := Path(scratch), _IMAGES)
-        _demonstrate(next(iter(split_folders(unwrapped(folder)).values())), steps)
+        _demonstrate(training_folder(folder), steps)
     say("\nNext, on your own data: loader-server init FOLDER")
 
 

@@ -1,87 +1,95 @@
-"""Works out which sources would read a folder."""
+"""Works out which sources would read a folder, and gives each of its files a place or a reason."""
 
-import contextlib
-import glob
-import itertools
-import os
+import fnmatch
+import json
+import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from loader_server.cli.init.annotated import find_coco, find_segmentation
-from loader_server.cli.init.tree import Sources, by_split, files, images, split_folders, subfolders, unwrapped
-from loader_server.config.reader import read_config
-from loader_server.errors import ServerError
-from loader_server.pipeline.registry import DatasetRegistry
-from loader_server.sources.shards.parquet import ParquetSpec
-from loader_server.sources.shards.source import ShardedSpec
-from loader_server.sources.shards.tar import TarSpec
+from loader_server.cli.init.folders import find_folders
+from loader_server.cli.init.inventory import Inventory, base_name, walk
+from loader_server.cli.init.masks import Looks, find_masks
+from loader_server.cli.init.objects import find_coco, find_yolo
+from loader_server.cli.init.shards import find_shards, open_archives
+from loader_server.cli.init.tables import find_tables
+from loader_server.decode.extensions import way_to_serve
+from loader_server.sources.storage.listing import is_image, is_junk
 
-SHARDED: dict[str, type[ShardedSpec]] = {"tar": TarSpec, "parquet": ParquetSpec}
-_MOST_FOLDERS = 8
-"""A manifest's paths are looked for in this many subfolders."""
-
-
-def survey(folder: Path) -> Sources:
-    if not any(images(folder)):
-        sources = _find_shards(folder)
-    else:
-        places = dict.fromkeys([folder, unwrapped(folder)])
-        finders = (find_coco, find_segmentation, _find_classes, _find_manifests)
-        found = (find(place) for find in finders for place in places)
-        sources = next(filter(None, found), {}) or _find_shards(folder) or _image_folders(folder)
-    if not sources:
-        raise ServerError(
-            f"Found no images, tar shards or parquet files in {folder}. For data of another kind, see the "
-            "python source in docs/sources.md."
-        )
-    return sources
+_HARMLESS = {
+    "documents and code": re.compile(
+        r"(read_?me|licen[sc]e|copying|citation|notice|changelog|authors|requirements|makefile)([\W_].*)?"
+        r"|.*\.(md|rst|pdf|html?|docx?|bib|py|ipynb|sh|m|log)",
+        re.IGNORECASE,
+    ),
+    "sample submissions": re.compile(r".*submission.*", re.IGNORECASE),
+    "caches and checksums": re.compile(
+        r"thumbs\.db|desktop\.ini|dataset_infos?\.json|(md5|sha\d+)sums?(\.txt)?|.*\.(cache|md5|sha\d+)", re.IGNORECASE
+    ),
+}
 
 
-def _image_folders(folder: Path) -> Sources:
-    splits = split_folders(unwrapped(folder))
-    return {
-        name: {"type": "image_folder", "root": root} for name, root in splits.items() if any(images(root))
-    }
+def survey(folder: Path, skipped: Sequence[str] = ()) -> Inventory:
+    """`folder` may also be an archive. `skipped` holds patterns of files that the user does not need."""
+    top, files = (folder, list(walk(folder))) if folder.is_dir() else (folder.parent, [folder.name])
+    inventory = Inventory(top, files)
+    _pass_over_harmless(inventory, skipped)
+    inventory.files = list(inventory.unplaced)
+    looks = Looks(top)
+    find_coco(inventory)
+    find_yolo(inventory)
+    find_masks(inventory, looks)
+    find_tables(inventory, looks)
+    open_archives(inventory)
+    _pass_over_harmless(inventory, skipped)
+    find_shards(inventory)
+    find_folders(inventory, looks)
+    _find_class_names(inventory)
+    for file, why in inventory.unplaced.items():
+        inventory.unplaced[file] = why or way_to_serve("." + file.rpartition(".")[2].lower())
+    order = ("train", "val", "test")
+    inventory.datasets = dict(
+        sorted(inventory.datasets.items(), key=lambda item: order.index(item[0].partition("_")[0]))
+    )
+    return inventory
 
 
-def _find_classes(folder: Path) -> Sources:
-    sources = _image_folders(folder)
-    first = next(iter(sources.values()), None)
-    classes = (each for each in subfolders(first["root"]) if any(images(each))) if first else ()
-    return sources if len(list(itertools.islice(classes, 2))) == 2 else {}
+def _pass_over_harmless(inventory: Inventory, skipped: Sequence[str]) -> None:
+    inventory.pass_over("hidden files", [file for file in inventory.unplaced if is_junk(base_name(file))])
+    for pattern in skipped:
+        for each in (pattern, f"{pattern.rstrip('/')}/*", f"*/{pattern}"):
+            inventory.pass_over("skipped as asked", fnmatch.filter(inventory.unplaced, each))
+    others = [file for file in inventory.unplaced if not is_image(file)]
+    stems = {file.rpartition(".")[0] for file in inventory.unplaced if is_image(file)} if others else set()
+    others = [file for file in others if file.rpartition(".")[0] not in stems]
+    for what, names in _HARMLESS.items():
+        inventory.pass_over(what, [file for file in others if names.fullmatch(base_name(file))])
 
 
-def _find_manifests(folder: Path) -> Sources:
-    """Each table is tried, since only reading one shows whether it lists these images."""
-    sources: Sources = {}
-    roots = [folder, *subfolders(folder)[:_MOST_FOLDERS]]
-    for name, tables in by_split(files(folder, (".csv", ".tsv", ".jsonl")), folder).items():
-        for path, root, bare in itertools.product(tables, roots, (False, True)):
-            source: dict[str, Any] = {"type": "manifest", "path": path}
-            source |= {} if root == folder else {"root": root}
-            source |= {"suffix": next((image.suffix for image in images(root)), "")} if bare else {}
-            with contextlib.suppress(ServerError):
-                DatasetRegistry(read_config({"datasets": {name: {"source": source}}})).source(name)
-                sources[name] = source
-                break
-    return sources
+def _find_class_names(inventory: Inventory) -> None:
+    """Lists of the classes that were found, or names for labels that are numbers."""
+    if not inventory.datasets:
+        return
+    sources = [each.source for each in inventory.datasets.values()]
+    known = {name for each in sources if isinstance(each.get("classes"), list) for name in each["classes"]}
+    for file in inventory.ending_in(".txt", ".csv", ".json", ".names")[:20]:
+        text = inventory.text(file, 1 << 24)
+        lines = [line.strip() for line in text.splitlines() if line.strip()]
+        if known and known <= {*lines, *re.split(r'[\s,"]+', text), *text.split('"')}:
+            if inventory.by_stem.keys().isdisjoint(set(re.split(r"[\s,./]+", text)) - known - set("0123456789")):
+                inventory.pass_over("lists of the classes", [file])
+        elif not known and re.search("class|label|names|map", base_name(file), re.IGNORECASE):
+            numbered = [each for each in sources if each["type"] == "segmentation" or "label_column" in each]
+            names = _numbered(text) if file.endswith(".json") else lines if "," not in text else []
+            is_names = all(re.search(r"[^\W\d]", name) for name in names) and len(set(names)) == len(names) > 1
+            if numbered and is_names and not any("label_map" in each or "classes" in each for each in numbered):
+                inventory.use([file])
+                for each in numbered:
+                    each["classes"] = names
 
 
-def _find_shards(folder: Path) -> Sources:
-    for kind, spec in SHARDED.items():
-        shards = [path for place in (folder, *subfolders(folder)) for path in files(place, spec.suffixes)]
-        # One archive beside loose images is what they were unpacked from.
-        if len(shards) > 1 or (shards and not any(images(folder))):
-            groups, key = by_split(shards, folder).items(), spec.paths_key
-            return {name: {"type": kind, key: _shortest(group, spec.suffixes)} for name, group in groups}
-    return {}
-
-
-def _shortest(shards: list[Path], suffixes: tuple[str, ...]) -> Path | list[Path]:
-    """A folder or a wildcard for exactly these files, or else their list."""
-    first = shards[0]
-    if shards == files(first.parent, suffixes):
-        return first.parent
-    start = os.path.commonprefix([path.name for path in shards]).rstrip("0123456789")  # noqa: RUF071
-    pattern = f"{glob.escape(start)}*{first.suffix}"
-    return first.parent / pattern if sorted(first.parent.glob(pattern)) == shards else shards
+def _numbered(text: str) -> list[str]:
+    try:
+        names = json.loads(text)
+        return [str(names[str(number)]) for number in range(len(names))]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return []
