@@ -28,7 +28,7 @@ from loader_server.sources.storage.selection import Extensions, Selection
 from loader_server.sources.storage.storage import Storage, each
 from loader_server.sources.storage.urls import is_url
 
-_STRAY_SHARE = 0.01
+STRAY_SHARE = 0.01
 """Up to this share of the images, or one, may lie beside the class folders: a cover image or a chart."""
 
 
@@ -119,7 +119,7 @@ class ImageFolderSpec(FieldsSpec):
         if not names or not labels:
             return names or Names(loose), {}, left_out
         filled = [folder for folder, count in counts.items() if count]
-        if inferring and loose and (len(filled) == 1 or len(loose) > max(1, _STRAY_SHARE * len(names))):
+        if inferring and loose and (len(filled) == 1 or len(loose) > max(1, STRAY_SHARE * len(names))):
             raise ServerError(
                 f"{root} has {len(loose):,} images that are in no class folder, such as {loose[0]}, and "
                 f"{len(names):,} that are. Move them, or write `labels: false` to serve all without labels, or "

@@ -140,7 +140,9 @@ def test_the_config_serves_every_sample(layout, tmp_path):
     assert str(tmp_path) not in (tmp_path / "data.yaml").read_text()
 
 
-@pytest.mark.parametrize("name", ["my photos: #1, {new}", "2024", "no", "~", "写真 😀", "a'b\"c\nd"])
+@pytest.mark.parametrize(
+    "name", ["my photos: #1, {new}", "2024", "no", "~", "写真 😀", "a'b\"c\nd", "${HOME}"]
+)
 def test_any_folder_name_stays_a_name(name, tmp_path):
     make_folder(tmp_path / name, 3)
     assert call("init", tmp_path / name).exit_code == 0
@@ -169,8 +171,8 @@ def test_a_folder_without_data_gets_no_config(tmp_path):
     assert not (tmp_path / "data.yaml").exists()
 
 
-def test_a_config_that_does_not_work_yet_is_an_error(tmp_path):
+def test_an_image_without_its_mask_is_named(tmp_path):
     masked(tmp_path / "set/images", tmp_path / "set/masks")
     (tmp_path / "set/masks/1.png").unlink()
     result = call("init", "set")
-    assert result.exit_code == 1 and "needs an edit" in result.stderr and "1.jpg" in result.stderr
+    assert result.exit_code == 1 and "1.jpg" in result.stderr and not (tmp_path / "data.yaml").exists()

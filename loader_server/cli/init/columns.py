@@ -11,7 +11,9 @@ from loader_server.sources.rows import LABEL_COLUMNS
 Fields = dict[str, dict[str, Any]]
 
 _TEXT = re.compile(r"caption|text|txt|prompt|sentence|description|comment|title", re.IGNORECASE)
-_PLACES = re.compile(r"b?box(es)?|[xy][ _]?(min|max|[012]|cent(er|re))|encoded_?pixels|rle|polygons?|points", re.I)
+_PLACES = re.compile(
+    r"b?box(es)?|[xy][ _]?(min|max|[012]|cent(er|re))|encoded_?pixels|rle|polygons?|points", re.I
+)
 
 
 def marks_places(name: str, value: Any) -> bool:
@@ -27,10 +29,15 @@ def marks_places(name: str, value: Any) -> bool:
 
 def fields_of(columns: Mapping[str, Sequence[Any]]) -> Fields:
     cells = {name: ["" if value is None else value for value in values] for name, values in columns.items()}
-    marks = [name for name, values in cells.items() if all(as_number(str(value)) in (0, 1) for value in values)]
+    marks = [
+        name for name, values in cells.items() if all(as_number(str(value)) in (0, 1) for value in values)
+    ]
     fields = {name: {"from": name} | field_of(name, values) for name, values in cells.items()}
     if len(marks) > 1 and not any(name.lower() in LABEL_COLUMNS for name in cells):
-        sums = {sum(as_number(str(value)) or 0 for value in row) for row in zip(*map(cells.get, marks), strict=True)}
+        sums = {
+            sum(as_number(str(value)) or 0 for value in row)
+            for row in zip(*map(cells.get, marks), strict=True)
+        }
         label = {"from": marks, "as": "class" if sums == {1} else "multi_hot"}
         return {"label": label} | {name: field for name, field in fields.items() if name not in marks}
     # The first label gives the dataset's classes.
@@ -86,4 +93,7 @@ def label_keys(fields: Fields, image: dict[str, Any], image_key: str, label_key:
     [first, *others] = fields.values()
     if not others and first["as"] in ("class", "int", "float") and isinstance(first["from"], str):
         return plain | {label_key: first["from"]}
-    return {"fields": {"image": image} | {f"{name}_2" if name == "image" else name: f for name, f in fields.items()}}
+    return {
+        "fields": {"image": image}
+        | {f"{name}_2" if name == "image" else name: f for name, f in fields.items()}
+    }

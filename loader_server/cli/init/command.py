@@ -52,7 +52,11 @@ def command(folder: Path, path: Path, skipped: tuple[str, ...]) -> None:
         for each in written:
             each.unlink()
         raise
-    for line in (f"Wrote {', '.join(str(path.with_name(each.name)) for each in reversed(written))}", *lines, ""):
+    for line in (
+        f"Wrote {', '.join(str(path.with_name(each.name)) for each in reversed(written))}",
+        *lines,
+        "",
+    ):
         say(line)
     for what, files in inventory.unused.items():
         say(f"Not used ({what}): {_examples(files)}")
@@ -61,7 +65,9 @@ def command(folder: Path, path: Path, skipped: tuple[str, ...]) -> None:
     option = f"--config {shlex.quote(str(path))}"
     say(f"Next:\n  loader-server preview {option}\n  loader-server run {option} -- python train.py")
     say("\nIn train.py:\n  from loader_client import RemoteDataset")
-    say(f"  batches = RemoteDataset({str(path)!r}, {next(iter(inventory.datasets))!r}, batch_size=64, shuffle=True)")
+    say(
+        f"  batches = RemoteDataset({str(path)!r}, {next(iter(inventory.datasets))!r}, batch_size=64, shuffle=True)"
+    )
 
 
 def _refuse(inventory: Inventory) -> None:
@@ -87,7 +93,11 @@ def _write_all(inventory: Inventory, path: Path, written: list[Path]) -> list[st
         if dataset.rows:
             header, *rows = dataset.rows
             listing = path.with_name(f"{path.stem}.{name}.jsonl")
-            _write(listing, "".join(json.dumps(dict(zip(header, row, strict=True))) + "\n" for row in rows), written)
+            _write(
+                listing,
+                "".join(json.dumps(dict(zip(header, row, strict=True))) + "\n" for row in rows),
+                written,
+            )
             dataset.source = {"type": "manifest", "path": listing} | dataset.source
     _write(path, draft(inventory, {}, path, on_trial=True), written)
     try:

@@ -9,8 +9,19 @@ import numpy as np
 
 from loader_server.cli.init.columns import Fields, field_of, marks_places
 from loader_server.cli.init.inventory import (
-    Dataset, Inventory, base_name, below, common_folder, extension, few, grouped, nearness, ordered,
-    parent, split_of, stem,
+    Dataset,
+    Inventory,
+    base_name,
+    below,
+    common_folder,
+    extension,
+    few,
+    grouped,
+    nearness,
+    ordered,
+    parent,
+    split_of,
+    stem,
 )
 from loader_server.cli.init.masks import Looks
 from loader_server.sources.image_folder import STRAY_SHARE
@@ -78,7 +89,9 @@ def _split_folders(inventory: Inventory, images: list[str]) -> dict[str, list[st
     return grouped(images, lambda image: split_folder(parent(image)))
 
 
-def _add_splits_in_classes(inventory: Inventory, name: str, folders: list[str], splits: dict[str, list[str]]) -> None:
+def _add_splits_in_classes(
+    inventory: Inventory, name: str, folders: list[str], splits: dict[str, list[str]]
+) -> None:
     """As in `cat/train` and `dog/train`."""
     images = [image for folder in folders for image in splits[folder]]
     if len(set(map(parent, map(parent, folders)))) > 1 or set(map(parent, images)) != set(folders):
@@ -87,7 +100,9 @@ def _add_splits_in_classes(inventory: Inventory, name: str, folders: list[str], 
     labels = [base_name(parent(parent(image))) for image in images]
     classes = "train" if "train" in inventory.datasets else ordered(set(labels))
     rows: list[list[Any]] = [["path", "label"], *map(list, zip(images, labels, strict=True))]
-    inventory.add(name, Dataset({"type": "manifest", "root": inventory.top, "classes": classes}, images, rows))
+    inventory.add(
+        name, Dataset({"type": "manifest", "root": inventory.top, "classes": classes}, images, rows)
+    )
 
 
 def _add(inventory: Inventory, name: str, folder: str, images: list[str], looks: Looks) -> None:
@@ -106,10 +121,16 @@ def _add(inventory: Inventory, name: str, folder: str, images: list[str], looks:
         _add(inventory, name, folder, [image for each in classes.values() for image in each], looks)
         return
     if len(classes) > 1 and _are_pairs(list(classes.values()), looks):
-        inventory.refuse("they look like pairs of images, not like classes: list the pairs in a CSV file", images)
+        inventory.refuse(
+            "they look like pairs of images, not like classes: list the pairs in a CSV file", images
+        )
         return
     fields, beside = _fields_beside(inventory, images)
-    records = [file for file in inventory.unplaced if parent(file) == root and stem(file).partition("_")[0] in classes]
+    records = [
+        file
+        for file in inventory.unplaced
+        if parent(file) == root and stem(file).partition("_")[0] in classes
+    ]
     if beside and all(each.isdigit() and stem(files[0]).startswith(each) for each, files in classes.items()):
         inventory.pass_over("the download's records", records)
         classes = {}  # They are numbered batches of files.
@@ -156,7 +177,9 @@ def _fields_beside(inventory: Inventory, images: list[str]) -> tuple[Fields, lis
         if file.rpartition(".")[0] in starts:
             return "{}" + extension(file)
         is_ours = stem(file) in stems and nearness(parent(file), root)[0] > 0
-        return f"{posixpath.relpath(parent(file) or '.', root or '.')}/{{}}{extension(file)}" if is_ours else ""
+        return (
+            f"{posixpath.relpath(parent(file) or '.', root or '.')}/{{}}{extension(file)}" if is_ours else ""
+        )
 
     for template, files in grouped(inventory.ending_in(*_BESIDE), pattern).items():
         ending = template.rpartition(".")[2]
@@ -179,12 +202,20 @@ def field_in_files(ending: str, texts: list[str]) -> dict[str, Any] | None:
     texts = [text.strip() for text in texts]
     if ending.lower().endswith("json"):
         try:
-            return None if any(marks_places("", json.loads(text)) for text in texts) else {"from": ending, "as": "json"}
+            return (
+                None
+                if any(marks_places("", json.loads(text)) for text in texts)
+                else {"from": ending, "as": "json"}
+            )
         except (ValueError, RecursionError):
             return None
     lines = [line.replace(",", " ").split() for text in texts for line in text.splitlines()[:1]]
-    if lines and all(sum(word.replace(".", "").isdigit() for word in line) >= max(4, len(line) - 2) for line in lines):
+    if lines and all(
+        sum(word.replace(".", "").isdigit() for word in line) >= max(4, len(line) - 2) for line in lines
+    ):
         return None
     is_short = all(len(text.split()) == 1 for text in texts) and len(set(texts)) < len(texts)
     is_label = ending in ("cls", "class", "label") or is_short
-    return {"from": ending} | (field_of("label", texts) if is_label else {"as": "text"} | ({} if all(texts) else {"default": ""}))
+    return {"from": ending} | (
+        field_of("label", texts) if is_label else {"as": "text"} | ({} if all(texts) else {"default": ""})
+    )

@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 from loader_server.pipeline.survey import spread
 from loader_server.runtime.logs import Progress
 from loader_server.sources.labels.splits import role
-from loader_server.sources.storage.listing import is_image, is_junk, listing_errors
+from loader_server.sources.storage.listing import is_image, listing_errors
+from loader_server.sources.storage.selection import is_junk
 
 T = TypeVar("T")
 
@@ -93,7 +94,9 @@ def walk(top: Path) -> Iterator[str]:
                     yield folder + entry.name
                 elif entry.is_dir():
                     real = os.path.realpath(entry)
-                    if not any(f"{path}/".startswith(f"{real}/") for path in above):  # Or a link leads back up.
+                    if not any(
+                        f"{path}/".startswith(f"{real}/") for path in above
+                    ):  # Or a link leads back up.
                         pending.append((f"{folder}{entry.name}/", (*above, real)))
 
 

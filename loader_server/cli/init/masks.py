@@ -13,8 +13,19 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from loader_server.cli.init.inventory import (
-    Dataset, Inventory, base_name, below, common_folder, extension, few, grouped, is_below, nearness, parent,
-    split_of, stem,
+    Dataset,
+    Inventory,
+    base_name,
+    below,
+    common_folder,
+    extension,
+    few,
+    grouped,
+    is_below,
+    nearness,
+    parent,
+    split_of,
+    stem,
 )
 from loader_server.decode.extensions import JPEG
 from loader_server.decode.whole import decoding
@@ -81,7 +92,11 @@ class _Rule(NamedTuple):
         """The mask of each image, or nothing if many of the would-be masks have no image."""
 
         def keyed(names: list[str], root: str, suffix: str) -> dict[str, str]:
-            ends = ((name, name if "." in suffix and name.endswith(suffix) else name.rpartition(".")[0]) for name in names if is_below(name, root))
+            ends = (
+                (name, name if "." in suffix and name.endswith(suffix) else name.rpartition(".")[0])
+                for name in names
+                if is_below(name, root)
+            )
             return {below(end, root).removesuffix(suffix): name for name, end in ends if end.endswith(suffix)}
 
         if len(self.images) > len(self.masks) or (self.images == self.masks and not self.mask_suffix):
@@ -115,7 +130,9 @@ def find_masks(inventory: Inventory, looks: Looks) -> None:
         masks = {pair.image: pair.mask for pair in best}
         for kind, rank in zip(kinds, ranks, strict=True):
             others = {pair.image: pair.mask for pair in kind}
-            if kind is not best and not masks.keys() & others.keys():  # Such as those of another class folder.
+            if (
+                kind is not best and not masks.keys() & others.keys()
+            ):  # Such as those of another class folder.
                 best, masks = best + kind, masks | others
             elif kind is not best and (rank[:2] > min(ranks)[:2] or _is_finer(others, masks, looks)):
                 inventory.pass_over("other forms of the masks", others.values())
@@ -124,9 +141,12 @@ def find_masks(inventory: Inventory, looks: Looks) -> None:
         _add(inventory, name, best, looks)
     if pairs:
         endings = {pair.rule.mask_suffix.rpartition("_")[0] for pair in pairs} - {""}
-        cores = {stem(pair.image).removesuffix(pair.rule.image_suffix) + end for pair in pairs for end in endings}
+        cores = {
+            stem(pair.image).removesuffix(pair.rule.image_suffix) + end for pair in pairs for end in endings
+        }
         inventory.pass_over(
-            "other forms of the masks", [file for file in inventory.unplaced if stem(file).rpartition("_")[0] in cores]
+            "other forms of the masks",
+            [file for file in inventory.unplaced if stem(file).rpartition("_")[0] in cores],
         )
         inventory.pass_over(
             "boxes and outlines, beside the masks",
@@ -147,7 +167,11 @@ def _pairs(inventory: Inventory, looks: Looks) -> Iterator[_Pair]:
         for mask in [*few(lossless, 24), *few(rest, 8), *(file for each in folders for file in each[:2])]:
             rules = [] if mask in paired else list(_rules(mask, inventory, stems, looks))
             tried |= {rule: rule.pairs(files) for rule in rules if rule not in tried}
-            rules = [rule for rule in rules if _holds(tried[rule], looks) and paired.isdisjoint(tried[rule].values())]
+            rules = [
+                rule
+                for rule in rules
+                if _holds(tried[rule], looks) and paired.isdisjoint(tried[rule].values())
+            ]
             if rules:
                 rule = max(rules, key=lambda rule: (len(tried[rule]), nearness(rule.masks, rule.images)))
                 yield from (_Pair(image, each, rule) for image, each in tried[rule].items())
@@ -167,7 +191,9 @@ def _rules(mask: str, inventory: Inventory, stems: list[str], looks: Looks) -> I
         for separator in "_-." if not suffix[:1].isalnum() else "":
             start = bisect.bisect_left(stems, core + separator)
             ends = (each[cut + 1 :] for each in stems[start : start + 8] if each.startswith(core + separator))
-            names += [core + separator + end for end in ends if end[:1].isalpha() and separator + end != suffix]
+            names += [
+                core + separator + end for end in ends if end[:1].isalpha() and separator + end != suffix
+            ]
         images = [image for each in names for image in inventory.by_stem.get(each, ())[:200] if image != mask]
         images = [image for image in images if image in inventory.unplaced]
         images = [image for image in images if nearness(parent(mask), parent(image))[0] >= 0]
@@ -222,12 +248,16 @@ def _add(inventory: Inventory, name: str, pairs: list[_Pair], looks: Looks) -> N
     if not lists:
         inventory.add(name, Dataset(source, images), masks)
     else:
-        inventory.pass_over("images that no split's list names", [f for f in inventory.images() if is_below(f, root)])
+        inventory.pass_over(
+            "images that no split's list names", [f for f in inventory.images() if is_below(f, root)]
+        )
 
 
 def _split_lists(inventory: Inventory, images: dict[str, str]) -> dict[str, tuple[str, list[str]]]:
     lists = {}
-    for file in sorted(inventory.ending_in(".txt"), key=lambda file: (-len(base_name(file)), "seg" in file.lower())):
+    for file in sorted(
+        inventory.ending_in(".txt"), key=lambda file: (-len(base_name(file)), "seg" in file.lower())
+    ):
         if split := split_of(base_name(file)):
             names = [line.strip() for line in inventory.text(file, -1).splitlines() if line.strip()]
             listed = [images.get(base_name(name)) or images.get(stem(name), "") for name in names]
@@ -244,5 +274,7 @@ def _label_map(inventory: Inventory, seen: list[Look], earlier: list[dict[str, A
     if values[-1] < 1 << 24 and not any(str(key)[0] == "#" for key in known):
         return known or ({0: 0, 255: 1} if values in ([0, 255], [255]) else {})
     colours = [f"#{value & 0xFFFFFF if value >> 24 else value * 0x10101:06x}" for value in values]
-    inventory.remarks.append("The masks hold colours. `label_map` numbers those of the masks that were opened.")
+    inventory.remarks.append(
+        "The masks hold colours. `label_map` numbers those of the masks that were opened."
+    )
     return {colour: label for label, colour in enumerate(dict.fromkeys([*known, *sorted(colours)]))}

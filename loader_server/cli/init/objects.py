@@ -9,7 +9,17 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from loader_server.cli.init.inventory import (
-    Dataset, Inventory, base_name, common_folder, few, grouped, is_below, nearness, parent, split_of, stem,
+    Dataset,
+    Inventory,
+    base_name,
+    common_folder,
+    few,
+    grouped,
+    is_below,
+    nearness,
+    parent,
+    split_of,
+    stem,
 )
 from loader_server.errors import ServerError
 from loader_server.sources.storage.storage import Storage
@@ -44,9 +54,15 @@ def find_coco(inventory: Inventory) -> None:
                 inventory.pass_over("COCO files without boxes, which no source reads", [file])
             continue
         if missing := len(coco.names) - len(images):
-            inventory.refuse(f"{missing:,} of the images that it names are not in {inventory.top / root}", [file])
+            inventory.refuse(
+                f"{missing:,} of the images that it names are not in {inventory.top / root}", [file]
+            )
             continue
-        source: dict[str, Any] = {"type": "coco", "images": inventory.top / root, "annotations": inventory.top / file}
+        source: dict[str, Any] = {
+            "type": "coco",
+            "images": inventory.top / root,
+            "annotations": inventory.top / file,
+        }
         source |= {"path_parts": parts} if parts else {}
         source |= {"crowds": "keep" if 2 * coco.crowds > coco.boxes else "drop"} if coco.crowds else {}
         source |= {"keypoints": True} if coco.keypoints else {}
@@ -86,7 +102,9 @@ def _locate(inventory: Inventory, file: str, names: list[str]) -> tuple[str, int
             for count in range(len(parts)):
                 if f"/{image}".endswith(tail := "/" + "/".join(parts[-count:])):
                     votes[f"/{image}".removesuffix(tail)[1:], count] += 1
-    for root, count in sorted(votes, key=lambda way: (votes[way], nearness(file, way[0]), not way[1], way[1]))[-1:]:
+    for root, count in sorted(
+        votes, key=lambda way: (votes[way], nearness(file, way[0]), not way[1], way[1])
+    )[-1:]:
         paths = [f"{root}/{'/'.join(name.split('/')[-count:])}".removeprefix("/") for name in names]
         if len(set(paths)) == len(set(names)) and nearness(file, root)[0] >= 0:
             return root, count, [path for path in paths if path in inventory.by_stem.get(stem(path), ())]
@@ -105,24 +123,37 @@ def find_yolo(inventory: Inventory) -> None:
             pairs.append((max(tied, key=lambda each: nearness(folder, each)), files))
     images = inventory.images()
     for name, group in grouped(pairs, lambda pair: split_of(pair[0]) or "train").items():
-        root, files = common_folder(f"{folder}/" for folder, _ in group), [f for _, each in group for f in each]
+        root, files = (
+            common_folder(f"{folder}/" for folder, _ in group),
+            [f for _, each in group for f in each],
+        )
         labels, own = common_folder(files), [image for image in images if is_below(image, root)]
         contents = [inventory.text(file).encode() for file in few(files, 50)]
         if not own or not any(map(bytes.strip, contents)):
             continue
-        source: dict[str, Any] = {"type": "yolo", "images": inventory.top / root, "labels": inventory.top / labels}
+        source: dict[str, Any] = {
+            "type": "yolo",
+            "images": inventory.top / root,
+            "labels": inventory.top / labels,
+        }
         if metadata := _metadata(inventory, labels):
             source["classes"] = [metadata.names.get(n, str(n)) for n in range(max(metadata.names) + 1)]
         with contextlib.suppress(ValueError):  # The source says what is unclear.
             if shape := (metadata and metadata.kpt_shape) or pose_shape(contents):
                 source |= {"kpt_shape": list(shape), "keypoints": True}
         inventory.add(name, Dataset(source, own), files)
-        strays = [f for f in inventory.ending_in(".txt") if is_below(f, labels) and f not in inventory.by_stem]
+        strays = [
+            f for f in inventory.ending_in(".txt") if is_below(f, labels) and f not in inventory.by_stem
+        ]
         strays = [file for file in strays if stem(file) not in inventory.by_stem]
         if len(strays) < len(files):
-            inventory.pass_over("label files that have no image", (f for f in strays if _YOLO_LINE.search(inventory.text(f))))
+            inventory.pass_over(
+                "label files that have no image", (f for f in strays if _YOLO_LINE.search(inventory.text(f)))
+            )
     if any(each.source["type"] == "yolo" for each in inventory.datasets.values()):
-        inventory.pass_over("the labelling tool's settings", inventory.ending_in(".data", ".cfg", "notes.json"))
+        inventory.pass_over(
+            "the labelling tool's settings", inventory.ending_in(".data", ".cfg", "notes.json")
+        )
 
 
 def _metadata(inventory: Inventory, labels: str) -> Metadata | None:

@@ -12,12 +12,22 @@ from typing import Any
 
 from loader_server.cli.init.columns import Fields, fields_of, label_keys, marks_places
 from loader_server.cli.init.folders import field_in_files
-from loader_server.cli.init.inventory import Dataset, Inventory, base_name, extension, grouped, parent, split_of, stem
+from loader_server.cli.init.inventory import (
+    Dataset,
+    Inventory,
+    base_name,
+    extension,
+    grouped,
+    parent,
+    split_of,
+    stem,
+)
 from loader_server.errors import ServerError
 from loader_server.runtime.subprocesses import run_in_subprocess
 from loader_server.sources.shards.parquet import ParquetSpec, holds_bytes
 from loader_server.sources.shards.tar import TarSpec
-from loader_server.sources.storage.listing import is_image, is_junk
+from loader_server.sources.storage.listing import is_image
+from loader_server.sources.storage.selection import is_junk
 
 _PEEK = 200
 _DAMAGE = (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error)
@@ -30,8 +40,9 @@ def open_archives(inventory: Inventory) -> None:
         try:
             first = list(_members(inventory.top / group[0], _PEEK))
             images = list(filter(is_image, first))
-            if images and all(stem(image) in inventory.by_stem for image in images) or (
-                len(group) == 1 and any(f.startswith(group[0].rpartition(".")[0] + "/") for f in inventory.files)
+            if (images and all(stem(image) in inventory.by_stem for image in images)) or (
+                len(group) == 1
+                and any(f.startswith(group[0].rpartition(".")[0] + "/") for f in inventory.files)
             ):
                 inventory.pass_over("archives that have been unpacked here", group)
             elif group[0].lower().endswith(".zip") or (len(group) == 1 and _holds_folders(first, images)):
@@ -72,7 +83,11 @@ def _members(path: Path, most: int | None) -> dict[str, str]:
 def find_shards(inventory: Inventory) -> None:
     tars = inventory.ending_in(*TarSpec.suffixes)
     starts = {file.rpartition(".")[0] for file in tars}
-    records = [f for f in inventory.ending_in(".parquet", ".json", ".idx") if f.rpartition(".")[0].removesuffix("_stats") in starts]
+    records = [
+        f
+        for f in inventory.ending_in(".parquet", ".json", ".idx")
+        if f.rpartition(".")[0].removesuffix("_stats") in starts
+    ]
     inventory.pass_over("the download's records", records)
     for kind, spec, keys_of in (("tar", TarSpec, _tar_keys), ("parquet", ParquetSpec, _parquet_keys)):
         files = inventory.ending_in(*spec.suffixes)
@@ -88,7 +103,11 @@ def find_shards(inventory: Inventory) -> None:
                     inventory.refuse(str(error), group)
             for keys, group in by_keys.values():
                 paths = _shortest([inventory.top / file for file in sorted(group)])
-                inventory.add(name, Dataset({"type": kind, spec.paths_key: paths} | keys, shard=inventory.top / group[0]), group)
+                inventory.add(
+                    name,
+                    Dataset({"type": kind, spec.paths_key: paths} | keys, shard=inventory.top / group[0]),
+                    group,
+                )
 
 
 def _tar_keys(path: Path) -> dict[str, Any]:
@@ -97,16 +116,23 @@ def _tar_keys(path: Path) -> dict[str, Any]:
     except _DAMAGE as error:
         raise ServerError(f"it cannot be read: {error}") from None
     samples = list(grouped(members, _key).values())
-    samples = samples[:-1] if len(members) == _PEEK and len(samples) > 1 else samples  # The last may be cut short.
+    samples = (
+        samples[:-1] if len(members) == _PEEK and len(samples) > 1 else samples
+    )  # The last may be cut short.
     samples = [sample for sample in samples if any(map(is_image, sample))]
     if not samples:
         raise ServerError("it holds no images")
     names = [name for sample in samples for name in sample]
     has_dots = any(len(grouped(sample, extension)) * 3 < len(sample) for sample in samples)
-    by_ending = grouped(names, lambda name: (extension(name)[1:] if has_dots else base_name(name).partition(".")[2]).lower())
+    by_ending = grouped(
+        names, lambda name: (extension(name)[1:] if has_dots else base_name(name).partition(".")[2]).lower()
+    )
     images = [ending for ending in by_ending if is_image(f".{ending}")]
     if sum(len(by_ending[ending]) for ending in images) == len(samples) or has_dots:
-        images, by_ending = ["image"], grouped((n for n in names if not is_image(n)), lambda name: extension(name)[1:].lower())
+        images, by_ending = (
+            ["image"],
+            grouped((n for n in names if not is_image(n)), lambda name: extension(name)[1:].lower()),
+        )
     fields: Fields = {}
     for ending, files in by_ending.items():
         if ending in images:
@@ -116,9 +142,13 @@ def _tar_keys(path: Path) -> dict[str, Any]:
             fields[ending] = {"from": ending, "as": "bytes"}
         elif field := field_in_files(ending, [members[file] for file in files]):
             name = {"text": "text", "class": "label"}.get(field["as"], ending)
-            fields[ending if name in fields else name] = field | ({"default": ""} if len(files) < len(samples) and field["as"] != "class" else {})
+            fields[ending if name in fields else name] = field | (
+                {"default": ""} if len(files) < len(samples) and field["as"] != "class" else {}
+            )
         else:
-            raise ServerError(f"its {ending} members hold boxes or outlines, which are read only from COCO and YOLO files")
+            raise ServerError(
+                f"its {ending} members hold boxes or outlines, which are read only from COCO and YOLO files"
+            )
     first = min(images, key=lambda ending: (fields.get(ending, {}).get("as") == "mask", len(ending)))
     fields.pop(first, None)
     keys = label_keys(fields, {"from": first, "as": "image"}, "image", "label")
@@ -143,7 +173,10 @@ def _parquet_keys(path: Path) -> dict[str, Any]:
         raise ServerError("boxes or outlines, which are read only from COCO and YOLO files")
     first, *more = sorted(images, key=lambda name: name not in ("image", "img"))
     fields = fields_of(columns)
-    fields |= {name: {"from": name, "as": "mask" if re.search("mask|seg|label|annot", name) else "image"} for name in more}
+    fields |= {
+        name: {"from": name, "as": "mask" if re.search("mask|seg|label|annot", name) else "image"}
+        for name in more
+    }
     return label_keys(fields, {"from": first, "as": "image"}, "image_column", "label_column")
 
 

@@ -13,7 +13,8 @@ from loader_server.cli.init.objects import find_coco, find_yolo
 from loader_server.cli.init.shards import find_shards, open_archives
 from loader_server.cli.init.tables import find_tables
 from loader_server.decode.extensions import way_to_serve
-from loader_server.sources.storage.listing import is_image, is_junk
+from loader_server.sources.storage.listing import is_image
+from loader_server.sources.storage.selection import is_junk
 
 _HARMLESS = {
     "documents and code": re.compile(
@@ -23,7 +24,8 @@ _HARMLESS = {
     ),
     "sample submissions": re.compile(r".*submission.*", re.IGNORECASE),
     "caches and checksums": re.compile(
-        r"thumbs\.db|desktop\.ini|dataset_infos?\.json|(md5|sha\d+)sums?(\.txt)?|.*\.(cache|md5|sha\d+)", re.IGNORECASE
+        r"thumbs\.db|desktop\.ini|dataset_infos?\.json|(md5|sha\d+)sums?(\.txt)?|.*\.(cache|md5|sha\d+)",
+        re.IGNORECASE,
     ),
 }
 
@@ -75,13 +77,21 @@ def _find_class_names(inventory: Inventory) -> None:
         text = inventory.text(file, 1 << 24)
         lines = [line.strip() for line in text.splitlines() if line.strip()]
         if known and known <= {*lines, *re.split(r'[\s,"]+', text), *text.split('"')}:
-            if inventory.by_stem.keys().isdisjoint(set(re.split(r"[\s,./]+", text)) - known - set("0123456789")):
+            if inventory.by_stem.keys().isdisjoint(
+                set(re.split(r"[\s,./]+", text)) - known - set("0123456789")
+            ):
                 inventory.pass_over("lists of the classes", [file])
         elif not known and re.search("class|label|names|map", base_name(file), re.IGNORECASE):
             numbered = [each for each in sources if each["type"] == "segmentation" or "label_column" in each]
             names = _numbered(text) if file.endswith(".json") else lines if "," not in text else []
-            is_names = all(re.search(r"[^\W\d]", name) for name in names) and len(set(names)) == len(names) > 1
-            if numbered and is_names and not any("label_map" in each or "classes" in each for each in numbered):
+            is_names = (
+                all(re.search(r"[^\W\d]", name) for name in names) and len(set(names)) == len(names) > 1
+            )
+            if (
+                numbered
+                and is_names
+                and not any("label_map" in each or "classes" in each for each in numbered)
+            ):
                 inventory.use([file])
                 for each in numbered:
                     each["classes"] = names

@@ -11,8 +11,19 @@ from typing import Any
 from loader_server.cli.init.columns import fields_of, label_keys, marks_places
 from loader_server.cli.init.folders import class_folders
 from loader_server.cli.init.inventory import (
-    Dataset, Inventory, base_name, below, common_folder, extension, few, grouped, is_below, nearness, ordered,
-    parent, split_of, stem,
+    Dataset,
+    Inventory,
+    base_name,
+    below,
+    common_folder,
+    extension,
+    few,
+    grouped,
+    nearness,
+    ordered,
+    parent,
+    split_of,
+    stem,
 )
 from loader_server.cli.init.masks import Looks
 from loader_server.sources.labels.splits import role, without_role
@@ -67,11 +78,19 @@ def _cells(text: str) -> tuple[list[str], list[list[Any]], bool]:
     lines = [line for line in text[: 1 << 16].split("\n")[:20] if line.strip()]
     delimiter = max("\t;,|", key=lambda each: sum(each in line for line in lines))
     if 2 * sum(delimiter in line for line in lines) > len(lines):
-        rows = [[cell.strip() for cell in row] for row in csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)]
+        rows = [
+            [cell.strip() for cell in row]
+            for row in csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        ]
     else:
-        rows = [[line.strip()] if is_image(line.strip()) else line.strip().rsplit(None, 1) for line in text.split("\n")]
+        rows = [
+            [line.strip()] if is_image(line.strip()) else line.strip().rsplit(None, 1)
+            for line in text.split("\n")
+        ]
     rows = [row for row in rows if any(row) and not (row[0].startswith("#") and not is_image(row[0]))]
-    while len(rows) > 1 and sum(map(bool, rows[0])) == 1 and sum(map(bool, rows[1])) > 1 and len(rows[0]) != 2:
+    while (
+        len(rows) > 1 and sum(map(bool, rows[0])) == 1 and sum(map(bool, rows[1])) > 1 and len(rows[0]) != 2
+    ):
         del rows[0]  # A title.
     return rows[0], rows, False
 
@@ -90,7 +109,14 @@ def _read(inventory: Inventory, file: str) -> Table | None:
 
     def merit(way: tuple[int, str]) -> tuple[Any, ...]:
         near = nearness(file, way[1])
-        return len(ways[way]), is_image(str(rows[-1][way[0]])), bool(header[way[0]]), way[1] != "*", near, -way[0]
+        return (
+            len(ways[way]),
+            is_image(str(rows[-1][way[0]])),
+            bool(header[way[0]]),
+            way[1] != "*",
+            near,
+            -way[0],
+        )
 
     if not ways:
         return None
@@ -108,15 +134,28 @@ def _read(inventory: Inventory, file: str) -> Table | None:
     for name, values in list(columns.items()):
         texts = list(map(str, values))
         counts = len(rows) > 9 or _ROW_NUMBERS.fullmatch(name)
-        is_count = counts and texts[0] in ("0", "1") and texts == [str(int(texts[0]) + n) for n in range(len(rows))]
+        is_count = (
+            counts and texts[0] in ("0", "1") and texts == [str(int(texts[0]) + n) for n in range(len(rows))]
+        )
         if is_count or (texts == stems and _ROW_NUMBERS.fullmatch(name)) or not any(texts):
             del columns[name]
-    bare = {extension(image) for image, row in zip(images, rows, strict=True) if image and not is_image(str(row[column]))}
+    bare = {
+        extension(image)
+        for image, row in zip(images, rows, strict=True)
+        if image and not is_image(str(row[column]))
+    }
     is_exact = all(
-        below(image, root).removesuffix("".join(bare)) == str(row[column]).replace("\\", "/").removeprefix("./")
+        below(image, root).removesuffix("".join(bare))
+        == str(row[column]).replace("\\", "/").removeprefix("./")
         for image, row in zip(images, rows, strict=True)
     )
-    is_readable = (has_header or is_plain) and root != "*" and is_exact and isinstance(rows[0][column], str) and bool(names[column])
+    is_readable = (
+        (has_header or is_plain)
+        and root != "*"
+        and is_exact
+        and isinstance(rows[0][column], str)
+        and bool(names[column])
+    )
     return Table(file, columns, names[column], images, root, "".join(bare), is_readable)
 
 
@@ -130,7 +169,9 @@ def _matches(inventory: Inventory, cell: Any) -> dict[str, str]:
         path = f"/{image if has_ending else image.rpartition('.')[0]}"
         if path.endswith(f"/{name}"):
             found[path[1 : -len(name) - 1]] = image
-        if len(images) == 1 or (not found and "/" in name and path.endswith("/" + "/".join(name.split("/")[-2:]))):
+        if len(images) == 1 or (
+            not found and "/" in name and path.endswith("/" + "/".join(name.split("/")[-2:]))
+        ):
             found.setdefault("*", image)  # Wherever it lies.
     return found
 
@@ -151,27 +192,44 @@ def _add(inventory: Inventory, table: Table, looks: Looks) -> None:
     if adds_folders:
         columns["folder"], fields = folders, {"label": {"from": "folder", "as": "class"}} | fields
     if len(set(table.images)) < len(table.images) and not any(f["as"] == "text" for f in fields.values()):
-        inventory.refuse("it has several rows for one image, and a sample needs all its labels in one", [table.file])
+        inventory.refuse(
+            "it has several rows for one image, and a sample needs all its labels in one", [table.file]
+        )
         return
     for key, found in files.items():
         kind = "mask" if any(map(looks.is_mask_of, found[:5], table.images)) else "image"
         fields[key] = {"from": key, "as": kind}
-        if kind == "mask" and {v for each in found[:20] for v in looks[each].values.ravel().tolist()} == {0, 255}:
+        if kind == "mask" and {v for each in found[:20] for v in looks[each].values.ravel().tolist()} == {
+            0,
+            255,
+        }:
             fields[key]["label_map"] = {0: 0, 255: 1}
         inventory.use(found)
     if table.is_readable and len(set(splits)) < 2 and not adds_folders:
         source: dict[str, Any] = {"type": "manifest", "path": inventory.top / table.file}
         source |= {"root": inventory.top / table.root} if table.root != parent(table.file) else {}
         source |= {"suffix": table.suffix} if table.suffix else {}
-        source |= label_keys(fields, {"from": table.path_column, "as": "image"}, "path_column", "label_column")
-        inventory.add(splits[0] if splits else name, Dataset(_with_classes(inventory, source, fields, columns), table.images), [table.file])
+        source |= label_keys(
+            fields, {"from": table.path_column, "as": "image"}, "path_column", "label_column"
+        )
+        inventory.add(
+            splits[0] if splits else name,
+            Dataset(_with_classes(inventory, source, fields, columns), table.images),
+            [table.file],
+        )
         return
     rows = zip(splits or [name] * len(folders), table.images, *(columns | files).values(), strict=True)
-    for split, group in sorted(grouped(rows, lambda row: row[0]).items(), key=lambda item: item[0] != "train"):
+    for split, group in sorted(
+        grouped(rows, lambda row: row[0]).items(), key=lambda item: item[0] != "train"
+    ):
         source = {"type": "manifest", "root": inventory.top}
-        source |= label_keys(fields, {"from": table.path_column or "path", "as": "image"}, "path_column", "label_column")
+        source |= label_keys(
+            fields, {"from": table.path_column or "path", "as": "image"}, "path_column", "label_column"
+        )
         listed = [[table.path_column or "path", *columns], *(list(row[1:]) for row in group)]
-        dataset = Dataset(_with_classes(inventory, source, fields, columns), [row[1] for row in group], listed)
+        dataset = Dataset(
+            _with_classes(inventory, source, fields, columns), [row[1] for row in group], listed
+        )
         inventory.add(split, dataset, [table.file])
 
 
@@ -190,9 +248,16 @@ def _with_classes(
     train = inventory.datasets.get("train")
     if train and train.source["type"] == "manifest" and train.source.get("labels", True) and fields:
         theirs = train.source.get("fields", {})
-        origins = [c for f in list(theirs.values())[1:] for c in ([f["from"]] if isinstance(f["from"], str) else f["from"])]
+        origins = [
+            c
+            for f in list(theirs.values())[1:]
+            for c in ([f["from"]] if isinstance(f["from"], str) else f["from"])
+        ]
         if theirs and sorted(origins) == sorted(columns):
-            image = {"from": source.pop("path_column", None) or source["fields"]["image"]["from"], "as": "image"}
+            image = {
+                "from": source.pop("path_column", None) or source["fields"]["image"]["from"],
+                "as": "image",
+            }
             source.pop("label_column", None)
             source["fields"] = theirs | {"image": image}
         return source | ({"classes": "train"} if "classes" in train.source else {})
@@ -201,7 +266,9 @@ def _with_classes(
         cells = {str(cell).strip() for cell in columns[first["from"]]} - {""}
         names = {word.strip() for cell in cells for word in cell.split(first.get("separator", "\n"))} - {""}
         is_named = not any(re.fullmatch(r"[-+.\d]+|\[.*|true|false|n/?a|nan", each, re.I) for each in names)
-        if is_named and len({each.casefold() for each in names}) == len(names):  # Or the source should judge them.
+        if is_named and len({each.casefold() for each in names}) == len(
+            names
+        ):  # Or the source should judge them.
             source["classes"] = ordered(names)
     return source
 
@@ -217,10 +284,14 @@ def _flat_validation(inventory: Inventory, tables: list[Table], files: list[str]
             continue
         for table in tables:
             for values in table.columns.values() if sorted(table.images) == images else ():
-                labels = [str(value) if str(value) in classes else str(value).partition(" ")[0] for value in values]
+                labels = [
+                    str(value) if str(value) in classes else str(value).partition(" ")[0] for value in values
+                ]
                 if classes.issuperset(labels):
                     found[name] = table.file, table.images, labels
-        for file in files if name not in found else ():  # A class on each line, in the order of the images' names.
+        for file in (
+            files if name not in found else ()
+        ):  # A class on each line, in the order of the images' names.
             lines = inventory.text(file, 1 << 26).split() if split_of(file) == name else []
             if len(lines) == len(images) and classes.issuperset(lines):
                 found[name] = file, sorted(images, key=lambda image: (len(image), image)), lines
@@ -231,11 +302,15 @@ def _flat_validation(inventory: Inventory, tables: list[Table], files: list[str]
     if not found:
         return tables
     boxed = [table for table in tables if not table.columns or _has_only_boxes(table, classes)]
-    boxes = [table.file for table in boxed] + [f for f in inventory.ending_in(".xml") if stem(f) in inventory.by_stem]
+    boxes = [table.file for table in boxed] + [
+        f for f in inventory.ending_in(".xml") if stem(f) in inventory.by_stem
+    ]
     inventory.pass_over("boxes and lists of images that have a class", boxes)
     return [table for table in tables if table.file in inventory.unplaced]
 
 
 def _has_only_boxes(table: Table, classes: set[str]) -> bool:
     words = Counter(word for values in table.columns.values() for word in str(values[0]).split())
-    return all(word in classes or word.isdigit() for word in words) and (not table.is_readable or words.total() > 3)
+    return all(word in classes or word.isdigit() for word in words) and (
+        not table.is_readable or words.total() > 3
+    )

@@ -37,7 +37,9 @@ def try_out(inventory: Inventory, path: Path) -> Outcome:
                 f"its {dataset.source['type']} source would serve {source.size:,}."
             )
         survey.look_at(source, spread(source.size, _LOOKS))
-        line = f"  {name}: {dataset.source['type']}, {source.size:,} samples" + " in the first shard" * bool(dataset.shard)
+        line = f"  {name}: {dataset.source['type']}, {source.size:,} samples" + " in the first shard" * bool(
+            dataset.shard
+        )
         line += f", {len(source.classes):,} classes" if source.classes else ""
         lines.append(line + ", no labels" * (dataset.source.get("labels") is False))
     options = survey.keys()
@@ -49,7 +51,9 @@ def try_out(inventory: Inventory, path: Path) -> Outcome:
         samples = pipeline.compute(Keys(0, 0, indices, indices), cached=False).samples
         assert not isinstance(samples, Stacked)  # That takes a memory cache.
         results = list(samples)
-        index, sample = next(((n, each) for n, each in enumerate(results) if isinstance(each, Flat)), (0, results[0]))
+        index, sample = next(
+            ((n, each) for n, each in enumerate(results) if isinstance(each, Flat)), (0, results[0])
+        )
         if isinstance(sample, Failure):
             raise ServerError(sample.message)
         if len(lines) == len(inventory.datasets):
@@ -68,7 +72,11 @@ def _describe(tree_spec: TreeSpec, arrays: Iterator[Any], values: Iterator[Any])
             return str(array)
         dtype = finish[0].dtype if finish and finish[0] else dtype
         is_short = not isinstance(array, Planes) and array.size <= 12
-        return f"{dtype} {list(shape)}" + (f" = {array.astype(float).round(2).tolist()}".replace(".0,", ",").replace(".0]", "]") if is_short else "")
+        return f"{dtype} {list(shape)}" + (
+            f" = {array.astype(float).round(2).tolist()}".replace(".0,", ",").replace(".0]", "]")
+            if is_short
+            else ""
+        )
     parts = [_describe(child, arrays, values) for child in children]
     if kind == "dict":
         return "{" + ", ".join(f"{key!r}: {part}" for key, part in zip(rest[0], parts, strict=True)) + "}"

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from loader_server.config.fields import Location
 from loader_server.errors import ServerError
 from loader_server.runtime.subprocesses import run_in_subprocess
@@ -19,6 +21,7 @@ class CocoSpec(DetectionSpec):
     annotations: Location
     crowds: Literal["drop", "keep"] | None = None
     labels: Literal["contiguous", "category_id"] = "contiguous"
+    path_parts: int | None = Field(None, ge=1, description="Use only the last parts of each file_name.")
 
     @property
     def place(self) -> str:
@@ -32,7 +35,8 @@ class CocoSpec(DetectionSpec):
         if not source.spot_check():
             raise ServerError(
                 f"the images of {self.annotations}, such as {source.name(0)}, are not there. Set `images` to "
-                "the folder that their file names start from."
+                "the folder that their file names start from. If those hold another machine's folders, add "
+                "`path_parts: 1`."
             )
         return source
 
@@ -42,6 +46,11 @@ class CocoSpec(DetectionSpec):
                 file = CocoFile(self.annotations, opened.read(), self.masks, self.keypoints)
         except OSError as error:
             raise ServerError(f"cannot read {self.annotations}: {error.strerror}.") from None
+        if parts := self.path_parts:
+            before = len({image[1] for image in file.images})
+            file.images = [(key, "/".join(name.split("/")[-parts:]), h, w) for key, name, h, w in file.images]
+            if len({image[1] for image in file.images}) < before:
+                raise ServerError(f"`path_parts: {parts}` gives two images one name. Use more parts.")
         return CocoIndex(file, self.crowds, self.labels == "category_id", self.flip_pairs)
 
 

@@ -63,7 +63,7 @@ class ParquetSpec(ShardedSpec):
         columns, first = {}, self.first_image
         for key, field in self.fields.items():
             columns[key] = [schema.names[place] for place in find_labels(field.origin, schema.names, [])]
-            if field.is_binary and not _holds_bytes(schema.field(columns[key][0]).type):
+            if field.is_binary and not holds_bytes(schema.field(columns[key][0]).type):
                 raise RowError(
                     f"its column {columns[key][0]!r} holds no files, which `as: {field.kind}` needs."
                 )
@@ -86,7 +86,7 @@ class ParquetSpec(ShardedSpec):
         return index
 
     def _image_column(self, schema: Any) -> str:
-        columns: list[str] = [column.name for column in schema if _holds_bytes(column.type)]
+        columns: list[str] = [column.name for column in schema if holds_bytes(column.type)]
         found = find_column(self.image_column, ("image", "img"), columns)
         if found is None and (self.image_column or len(columns) != 1):
             raise RowError(
@@ -103,7 +103,7 @@ class ParquetSpec(ShardedSpec):
         marked = [name for name in columns if _class_names(features, name)]
         if not self.label_column and len(marked) == 1 and find_column(None, LABEL_COLUMNS, columns) is None:
             return marked
-        others = [column.name for column in schema if not _holds_bytes(column.type)]
+        others = [column.name for column in schema if not holds_bytes(column.type)]
         return [columns[column] for column in find_labels(self.label_column, columns, others)]
 
 
@@ -117,7 +117,7 @@ def _bytes_in(cell: Any, row: str) -> bytes:
     return cell or b""
 
 
-def _holds_bytes(kind: Any) -> bool:
+def holds_bytes(kind: Any) -> bool:
     import pyarrow
 
     if pyarrow.types.is_struct(kind):
