@@ -1,8 +1,12 @@
 """Writes small data sets with masks or boxes. Each image has a white rectangle on black."""
 
 import json
+from pathlib import Path
 
 from PIL import Image
+from ruamel.yaml import YAML
+
+from tests.kit import InProcess
 
 BOX = (40, 50, 100, 110)
 
@@ -31,3 +35,14 @@ def boxed(images, annotations, count=3):
     }
     annotations.parent.mkdir(parents=True, exist_ok=True)
     annotations.write_text(json.dumps(document))
+
+
+def opened(**changes):
+    """Each dataset of the data.yaml in the current folder, with these keys replaced."""
+    sections = YAML(typ="safe").load(Path("data.yaml"))["datasets"]
+    sections = {name: section | changes for name, section in sections.items()}
+    data = InProcess(next(iter(sections.values())), more=sections)
+    for name in sections:
+        data.dataset = data.registry.dataset(name)
+        data.source = data.dataset.source
+        yield name, data

@@ -6,9 +6,9 @@ import pytest
 
 from loader_server.config.reader import read_config
 from loader_server.pipeline.results import Failure
-from tests.cli.layouts import boxed, masked, sample
+from tests.cli.layouts import boxed, masked, opened, sample
 from tests.cli.running import call
-from tests.kit import InProcess, encoded, make_folder, picture
+from tests.kit import encoded, make_folder, picture
 
 
 def splits(root):
@@ -120,9 +120,7 @@ def here(tmp_path, monkeypatch):
 def served():
     """The kind of source and the samples of each dataset of data.yaml."""
     sections = read_config("data.yaml").settings.datasets
-    return {
-        name: (each.source["type"], InProcess(each.model_dump()).samples()) for name, each in sections.items()
-    }
+    return {name: (sections[name].source["type"], data.samples()) for name, data in opened()}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

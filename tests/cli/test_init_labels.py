@@ -11,8 +11,8 @@ import pytest
 from PIL import Image
 
 from loader_server.config.reader import read_config
+from tests.cli.layouts import opened
 from tests.cli.running import call
-from tests.kit import InProcess
 
 NOISE = np.random.default_rng(0).integers(0, 256, (64, 24, 32, 3), np.uint8)
 
@@ -54,14 +54,9 @@ def meaning(value, classes):
 
 def served():
     """For each dataset, what the labels of each image mean, by the image's name."""
-    sections = read_config("data.yaml").settings.datasets
-    sections = {name: each.model_dump(exclude={"transforms"}) for name, each in sections.items()}
     found = {}
-    for name in sections:
-        data = InProcess(next(iter(sections.values())), more=sections)
-        data.dataset = data.registry.dataset(name)
-        source = data.source = data.dataset.source
-        found[name] = {}
+    for name, data in opened(transforms=[]):
+        source, found[name] = data.source, {}
         for index, sample in enumerate(data.samples()):
             parts = list(sample.values()) if isinstance(sample, dict) else sample
             labels = (
@@ -69,7 +64,7 @@ def served():
                 if isinstance(parts, list | tuple)
                 else []
             )
-            key = Path(source.name(index)).name.rpartition(".")[0]
+            key = Path(source.name(index)).stem.rpartition("#")[2]
             found[name][key] = labels[0] if len(labels) == 1 else labels or None
     return found
 

@@ -43,20 +43,24 @@ def _by_class(images: list[str], root: str) -> dict[str, list[str]]:
 
 def find_folders(inventory: Inventory, looks: Looks) -> None:
     _pass_over_unlisted(inventory)
-    others = [each for each in inventory.datasets.values() if each.source.get("classes") != "train"]
+    others = dict(inventory.datasets)
     images = [image for image in inventory.images() if not inventory.unplaced[image]]
     splits = _split_folders(inventory, images)
     if len(splits) > 1 and len(splits.get("", ())) <= max(1, STRAY_SHARE * len(images)):
         inventory.pass_over("images in no split's folder", splits.pop("", ()))
     for name, folders in sorted(grouped(splits, split_of).items(), key=lambda item: item[0] != "train"):
         images = [image for folder in folders for image in splits[folder]]
-        if (not name and len(splits) > 1) or (others and name in ("", "train")):
+        is_lone = name == "train" and name not in others and len(class_folders(images)[1]) > 1
+        if (not name and len(splits) > 1) or (others and name in ("", "train") and not is_lone):
             inventory.refuse("images without labels, beside others that have them", images)
         elif len(set(map(parent, folders))) > 1:
             _add_splits_in_classes(inventory, name, folders, splits)
         else:
             for folder in sorted(folders, key=len):
                 _add(inventory, name or "train", folder, splits[folder], looks)
+    if "train" not in others and "train" in inventory.datasets and "classes" in inventory.datasets["train"].source:
+        for other in others.values():
+            other.source |= {"classes": "train"} if "label_column" in other.source else {}
 
 
 def _pass_over_unlisted(inventory: Inventory) -> None:

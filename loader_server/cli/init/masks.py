@@ -160,6 +160,12 @@ def _pairs(inventory: Inventory, looks: Looks) -> Iterator[_Pair]:
     paired: set[str] = set()
     masked: set[str] = set()
     tried: dict[_Rule, dict[str, str]] = {}
+
+    def merit(rule: _Rule) -> tuple[Any, ...]:
+        """A mask of colours must not pass for the image of a mask of numbers."""
+        is_drawn = looks[next(iter(tried[rule]))].likeness >= COLOURS
+        return not is_drawn, len(tried[rule]), nearness(rule.masks, rule.images)
+
     while True:
         before, rest = len(paired), [file for file in files if file not in paired and file not in masked]
         lossless = [file for file in rest if not file.lower().endswith(JPEG)]
@@ -173,7 +179,7 @@ def _pairs(inventory: Inventory, looks: Looks) -> Iterator[_Pair]:
                 if _holds(tried[rule], looks) and paired.isdisjoint(tried[rule].values())
             ]
             if rules:
-                rule = max(rules, key=lambda rule: (len(tried[rule]), nearness(rule.masks, rule.images)))
+                rule = max(rules, key=merit)
                 yield from (_Pair(image, each, rule) for image, each in tried[rule].items())
                 paired.update(tried[rule].values())
                 masked.update(tried[rule])
