@@ -208,7 +208,7 @@ LAYOUTS = {
     )
 } | {
     "yolo in splits": lambda: yolo("{split}/{kind}", ("classes.txt", "cat\ndog\n")),
-    "several labels": lambda: table("id,tags\na,rust\nb,rust scab\nc,scab\n", ["rust"], ["rust", "scab"], ["scab"]),
+    "several labels": lambda: table("id,t\na,rust\nb,rust scab\nc,scab\n", ["rust"], ["rust", "scab"], ["scab"]),
     "names of two words": lambda: table("id,kind\na,red oak\nb,oak\nc,red elm\n", "red oak", "oak", "red elm"),
     "one-hot": lambda: table("id,rust,scab\na,1,0\nb,0,1\nc,1,0\n", "rust", "scab", "rust"),
     "multi-hot": lambda: table("id;rust;scab\na;1;1\nb;0;1\nc;0;0\n", ["rust", "scab"], ["scab"], []),

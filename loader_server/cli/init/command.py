@@ -41,8 +41,9 @@ def command(folder: Path, path: Path, skipped: tuple[str, ...]) -> None:
     if inventory.unplaced and (inventory.datasets or inventory.by_stem or any(inventory.unplaced.values())):
         _refuse(inventory)
     if not inventory.datasets:
+        others = f", only {_examples(list(inventory.unplaced))}" if inventory.unplaced else ""
         raise ServerError(
-            f"Found no images, tar shards or parquet files in {folder}{_examples(list(inventory.unplaced), ', only ')}. "
+            f"Found no images, tar shards or parquet files in {folder}{others}. "
             "For data of another kind, see the python source in docs/sources.md."
         )
     written: list[Path] = []
@@ -65,9 +66,8 @@ def command(folder: Path, path: Path, skipped: tuple[str, ...]) -> None:
     option = f"--config {shlex.quote(str(path))}"
     say(f"Next:\n  loader-server preview {option}\n  loader-server run {option} -- python train.py")
     say("\nIn train.py:\n  from loader_client import RemoteDataset")
-    say(
-        f"  batches = RemoteDataset({str(path)!r}, {next(iter(inventory.datasets))!r}, batch_size=64, shuffle=True)"
-    )
+    first = next(iter(inventory.datasets))
+    say(f"  batches = RemoteDataset({str(path)!r}, {first!r}, batch_size=64, shuffle=True)")
 
 
 def _refuse(inventory: Inventory) -> None:
@@ -82,9 +82,9 @@ def _refuse(inventory: Inventory) -> None:
     )
 
 
-def _examples(files: list[str], lead: str = "") -> str:
+def _examples(files: list[str]) -> str:
     names = ", ".join(name if name.isprintable() else repr(name) for name in files[:_NAMED])
-    return lead * bool(files) + names + (f" and {len(files) - _NAMED:,} more" if len(files) > _NAMED else "")
+    return names + (f" and {len(files) - _NAMED:,} more" if len(files) > _NAMED else "")
 
 
 def _write_all(inventory: Inventory, path: Path, written: list[Path]) -> list[str]:

@@ -58,7 +58,11 @@ def find_folders(inventory: Inventory, looks: Looks) -> None:
         else:
             for folder in sorted(folders, key=len):
                 _add(inventory, name or "train", folder, splits[folder], looks)
-    if "train" not in others and "train" in inventory.datasets and "classes" in inventory.datasets["train"].source:
+    if (
+        "train" not in others
+        and "train" in inventory.datasets
+        and "classes" in inventory.datasets["train"].source
+    ):
         for other in others.values():
             other.source |= {"classes": "train"} if "label_column" in other.source else {}
 

@@ -84,7 +84,8 @@ class Inventory:
 
 def walk(top: Path) -> Iterator[str]:
     """A hidden folder counts as one file."""
-    progress, pending = Progress(str(top), "files"), [("", (os.path.realpath(top),))]
+    progress = Progress(str(top), "files")
+    pending = [("", [os.path.realpath(top)])]
     while pending:
         folder, above = pending.pop()
         with listing_errors(str(top / folder)), os.scandir(top / folder) as entries:
@@ -97,7 +98,7 @@ def walk(top: Path) -> Iterator[str]:
                     if not any(
                         f"{path}/".startswith(f"{real}/") for path in above
                     ):  # Or a link leads back up.
-                        pending.append((f"{folder}{entry.name}/", (*above, real)))
+                        pending.append((f"{folder}{entry.name}/", [*above, real]))
 
 
 def parent(file: str) -> str:

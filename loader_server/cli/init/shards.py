@@ -151,6 +151,9 @@ def _tar_keys(path: Path) -> dict[str, Any]:
             )
     first = min(images, key=lambda ending: (fields.get(ending, {}).get("as") == "mask", len(ending)))
     fields.pop(first, None)
+    is_class = all(base_name(name).startswith(f"{path.stem}_") for name in names) and not split_of(path.stem)
+    if not fields and (is_class or len(set(map(parent, names))) > 1):
+        raise ServerError("only its name or its folders tell the classes: unpack each archive into a folder")
     keys = label_keys(fields, {"from": first, "as": "image"}, "image", "label")
     return {key: value for key, value in keys.items() if (key, value) != ("image", "image")}
 
