@@ -200,11 +200,25 @@ def captions_in_class_folders():
     return {"train": {"1": ["cat", "it is cat/1"], "2": ["dog", "it is dog/2"]}}
 
 
+def a_table_beside_class_folders():
+    photos("cat/1.jpg", "cat/2.jpg", "dog/3.jpg")
+    write("more.csv", "file,title\n1.jpg,Tom\n2.jpg,Kit\n3.jpg,Rex\n")
+    return {"train": {"1": ["cat", "Tom"], "2": ["cat", "Kit"], "3": ["dog", "Rex"]}}
+
+
+def flat_masks_of_nested_images():
+    for number, name in enumerate(["x/a", "x/b", "y/c", "y/d"], 1):
+        photos(f"images/{name}.png")
+        write(f"truth/{name[2:]}.png", mask(number))
+    return {"train": {"a": 1, "b": 2, "c": 3, "d": 4}}
+
+
 LAYOUTS = {
     each.__name__: each
     for each in (
         cityscapes, camvid, masks_by_extension, yolo, competition, split_column, hugging_face, img2dataset,
         kaggle_imagenet, labelling_tool, splits_in_classes, captions_in_class_folders,
+        a_table_beside_class_folders, flat_masks_of_nested_images,
     )
 } | {
     "yolo in splits": lambda: yolo("{split}/{kind}", ("classes.txt", "cat\ndog\n")),
@@ -247,6 +261,7 @@ def test_conclusions_are_written_and_a_sample_is_shown():
     [
         ("notes/a.xml", "<annotation/>"),
         ("truth.npy", ""),
+        ("runs.csv", "id,segmentation\na,1 3 10 5\nb,4 5 20 2\n"),
         ("images/a.json", '{"shapes": [{"points": [[1, 2]]}]}'),
         ("boxes.csv", "file,xmin,ymin,xmax,ymax\na.jpg,1,2,3,4\nb.jpg,1,2,3,4\n"),
         ("labels.csv", "file,label\na.jpg,cat\nb.jpg,dog\nlost.jpg,dog\n"),
@@ -261,10 +276,13 @@ def test_labels_that_cannot_be_used_are_named_until_they_are_skipped(name, text)
     assert call("init", "d", "--skip", name).exit_code == 0
 
 
-def test_pairs_of_images_are_not_taken_for_classes():
+@pytest.mark.parametrize(
+    "names", [("sharp/{}", "dark/{}"), ("day_{}", "night_{}"), ("{}/before", "{}/after")]
+)
+def test_pairs_of_images_are_not_served_one_by_one(names):
     for number in range(3):
-        write(f"sharp/{number}.png", NOISE[number])
-        write(f"dark/{number}.png", NOISE[number] // 2)
+        write(f"{names[0].format(number)}.png", NOISE[number])
+        write(f"{names[1].format(number)}.png", NOISE[number] // 2)
     assert "pairs" in call("init", "d").stderr and not Path("data.yaml").exists()
 
 

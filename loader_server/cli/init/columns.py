@@ -24,7 +24,9 @@ def marks_places(name: str, value: Any) -> bool:
         return any(marks_places(str(key), item) for key, item in value.items())
     if isinstance(value, list):
         return any(marks_places("", item) for item in value[:1])
-    return name.lower() == "predictionstring"
+    # Run lengths, or a class and its box.
+    is_runs = isinstance(value, str) and re.fullmatch(r"(\S+ )?(\d+ \d+ ){2,}", f"{value} ")
+    return bool(is_runs) and not re.search("label|class|tag|target|attribute|categor", name, re.IGNORECASE)
 
 
 def fields_of(columns: Mapping[str, Sequence[Any]]) -> Fields:
@@ -40,8 +42,13 @@ def fields_of(columns: Mapping[str, Sequence[Any]]) -> Fields:
         }
         label = {"from": marks, "as": "class" if sums == {1} else "multi_hot"}
         return {"label": label} | {name: field for name, field in fields.items() if name not in marks}
-    # The first label gives the dataset's classes.
-    return dict(sorted(fields.items(), key=lambda item: item[0].lower() not in LABEL_COLUMNS))
+
+    def rank(name: str) -> tuple[bool, int]:
+        """The first label gives the dataset's classes."""
+        count = len(set(map(str, cells[name]))) if fields[name]["as"] == "class" else len(cells[name]) + 1
+        return name.lower() not in LABEL_COLUMNS, count
+
+    return {name: fields[name] for name in sorted(fields, key=rank)}
 
 
 def field_of(name: str, values: Sequence[Any]) -> dict[str, Any]:
@@ -58,7 +65,7 @@ def field_of(name: str, values: Sequence[Any]) -> dict[str, Any]:
         return {"as": "text"} | blank
     if texts and all(re.fullmatch(r"\[(\s*['\"].*)?\]", text) for text in distinct):
         return {"as": "multi_hot"}
-    if separator := _separator(distinct):
+    if separator := _separator(distinct, name.lower().endswith(("labels", "tags", "classes", "genres"))):
         return {"as": "multi_hot", "separator": separator}
     if blank:
         return {"as": "class"} if is_label and texts else {"as": "text"} | blank
@@ -70,7 +77,7 @@ def field_of(name: str, values: Sequence[Any]) -> dict[str, Any]:
     return {"as": "text" if is_unique and (words >= 3 or (len(texts) > 20 and not is_label)) else "class"}
 
 
-def _separator(cells: set[str]) -> str | None:
+def _separator(cells: set[str], is_plural: bool) -> str | None:
     """`rust scab` is two labels where they also stand alone or in other company, and `golden retriever` is one."""
     for separator in "|;, ":
         rows = [[word.strip() for word in cell.split(separator) if word.strip()] for cell in cells]
@@ -80,7 +87,11 @@ def _separator(cells: set[str]) -> str | None:
         is_short = separator != " " and all(len(word.split()) < 3 for word in joined)
         is_numbers = separator != "," and all(word.isdigit() for word in joined)
         shared = is_short and (bool(alone) or max(joined.values(), default=0) > 1 or separator != ",")
-        if joined and (2 * len(alone) > len(joined) or is_numbers or shared or (recur and len(joined) < 100)):
+        stand_alone = 2 * len(alone) + is_plural > len(joined)
+        is_reordered = len(set(map(frozenset, rows))) < len(set(map(tuple, rows))) and len(joined) <= len(
+            cells
+        )
+        if joined and (stand_alone or is_reordered or is_numbers or shared or (recur and len(joined) < 100)):
             return separator
     return None
 

@@ -3,6 +3,7 @@
 import functools
 import json
 import posixpath
+import re
 from typing import Any
 
 import numpy as np
@@ -128,7 +129,10 @@ def _add(inventory: Inventory, name: str, folder: str, images: list[str], looks:
         inventory.pass_over("images in no class folder", loose)
         _add(inventory, name, folder, [image for each in classes.values() for image in each], looks)
         return
-    if len(classes) > 1 and _are_pairs(list(classes.values()), looks):
+    by_name = list(grouped(images, lambda image: re.sub(r"\d+", "", base_name(image))).values())
+    by_folder = list(classes.values())
+    is_by_class = all(len(set(map(parent, each))) == 1 for each in by_name) and bool(classes)
+    if _are_pairs(by_folder, looks) or (not is_by_class and _are_pairs(by_name, looks)):
         inventory.refuse(
             "they look like pairs of images, not like classes: list the pairs in a CSV file", images
         )
@@ -152,12 +156,16 @@ def _add(inventory: Inventory, name: str, folder: str, images: list[str], looks:
         source["fields"] = {"image": {"from": "image", "as": "image"}} | label | fields
     elif not classes:
         source["labels"] = False
+        if len(by_name) > 1 and min(map(len, by_name)) > 1:
+            inventory.remarks.append(
+                f"If names such as {by_name[0][0]} and {by_name[1][0]} tell classes, list those in a CSV file."
+            )
     inventory.add(name, Dataset(source, images), beside)
 
 
 def _are_pairs(groups: list[list[str]], looks: Looks) -> bool:
     """Whether the first two folders show the same things, file by file, or one holds the other's masks."""
-    if len(groups) > 4 or len(set(map(len, groups))) > 1 or len(groups[0]) < 2:
+    if not 1 < len(groups) <= 4 or len(set(map(len, groups))) > 1 or len(groups[0]) < 2:
         return False
     pairs = few(list(zip(*groups[:2], strict=True)), 4)
     if all(looks.is_mask_of(*pair) for pair in pairs) or all(looks.is_mask_of(*pair[::-1]) for pair in pairs):

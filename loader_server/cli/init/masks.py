@@ -36,6 +36,7 @@ PHOTO, BLURRED, COLOURS, NUMBERS = range(4)
 """How much an image is like a mask. A blurred one is nearly all black and white, as a mask saved as JPEG is."""
 _FEW_VALUES = 64
 _SIDE = 256
+_MOST_RULES = 100
 _OF_OBJECTS = re.compile("inst|object", re.IGNORECASE)
 
 
@@ -87,6 +88,8 @@ class _Rule(NamedTuple):
     masks: str
     image_suffix: str
     mask_suffix: str
+    by_name: bool = False
+    """Whether only the images are in subfolders."""
 
     def pairs(self, files: list[str]) -> dict[str, str]:
         """The mask of each image, or nothing if many of the would-be masks have no image."""
@@ -107,6 +110,7 @@ class _Rule(NamedTuple):
             masks = keyed(files, self.masks, self.mask_suffix)
             taken = set(masks.values())
             images = keyed([file for file in files if file not in taken], self.images, self.image_suffix)
+        images = {base_name(key): image for key, image in images.items()} if self.by_name else images
         pairs = {images[key]: mask for key, mask in masks.items() if key in images}
         return pairs if 2 * len(pairs) > len(masks) else {}
 
@@ -164,9 +168,9 @@ def _pairs(inventory: Inventory, looks: Looks) -> Iterator[_Pair]:
     def merit(rule: _Rule) -> tuple[Any, ...]:
         """A mask of colours must not pass for the image of a mask of numbers."""
         is_drawn = looks[next(iter(tried[rule]))].likeness >= COLOURS
-        return not is_drawn, len(tried[rule]), nearness(rule.masks, rule.images)
+        return not is_drawn, len(tried[rule]), not rule.by_name, nearness(rule.masks, rule.images)
 
-    while True:
+    while len(tried) < _MOST_RULES:
         before, rest = len(paired), [file for file in files if file not in paired and file not in masked]
         lossless = [file for file in rest if not file.lower().endswith(JPEG)]
         folders = few(list(grouped(rest, parent).values()), 12)
@@ -210,6 +214,8 @@ def _rules(mask: str, inventory: Inventory, stems: list[str], looks: Looks) -> I
                     ours, theirs = parent(ours), parent(theirs)
                 ending = extension(mask) if ours == theirs and stem(image) == name else suffix
                 yield _Rule(ours, theirs, stem(image)[cut:], ending)
+                if not is_below(mask, parent(ours)) and not split_of(base_name(ours)):
+                    yield _Rule(parent(ours), theirs, stem(image)[cut:], ending, by_name=True)
 
 
 def _holds(pairs: dict[str, str], looks: Looks) -> bool:

@@ -30,6 +30,7 @@ from loader_server.sources.storage.listing import is_image
 from loader_server.sources.storage.selection import is_junk
 
 _PEEK = 200
+_CLASSES_IN_NAMES = "only their names or their folders tell the classes: unpack each archive into a folder"
 _DAMAGE = (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error)
 
 
@@ -102,6 +103,9 @@ def find_shards(inventory: Inventory) -> None:
                 except ServerError as error:
                     inventory.refuse(str(error), group)
             for keys, group in by_keys.values():
+                if keys.get("labels") is False and len({re.sub(r"\d+", "", base_name(f)) for f in group}) > 1:
+                    inventory.refuse(_CLASSES_IN_NAMES, group)
+                    continue
                 paths = _shortest([inventory.top / file for file in sorted(group)])
                 inventory.add(
                     name,
@@ -153,7 +157,7 @@ def _tar_keys(path: Path) -> dict[str, Any]:
     fields.pop(first, None)
     is_class = all(base_name(name).startswith(f"{path.stem}_") for name in names) and not split_of(path.stem)
     if not fields and (is_class or len(set(map(parent, names))) > 1):
-        raise ServerError("only its name or its folders tell the classes: unpack each archive into a folder")
+        raise ServerError(_CLASSES_IN_NAMES)
     keys = label_keys(fields, {"from": first, "as": "image"}, "image", "label")
     return {key: value for key, value in keys.items() if (key, value) != ("image", "image")}
 

@@ -27,6 +27,7 @@ from loader_server.cli.init.inventory import (
 )
 from loader_server.cli.init.masks import Looks
 from loader_server.sources.labels.splits import role, without_role
+from loader_server.sources.rows import LABEL_COLUMNS
 from loader_server.sources.storage.listing import is_image
 
 _ENDINGS = (".csv", ".tsv", ".jsonl", ".ndjson", ".txt", ".lst")
@@ -55,7 +56,8 @@ def find_tables(inventory: Inventory, looks: Looks) -> None:
     for table in sorted(tables, key=lambda t: (not t.columns, split_of(t.file) != "train", len(t.file))):
         images = list(filter(None, table.images))
         is_new = any(image in inventory.unplaced for image in images)
-        if not is_new and (not table.columns or (earlier.isdisjoint(images) and not table.is_readable)):
+        has_values = not all(is_image(str(values[0])) for values in table.columns.values())
+        if not is_new and (not has_values or (earlier.isdisjoint(images) and not table.is_readable)):
             inventory.pass_over("lists of images", [table.file])
         elif not is_new and not split_of(table.file):
             inventory.refuse("more labels for images that have some", [table.file])
@@ -137,7 +139,11 @@ def _read(inventory: Inventory, file: str) -> Table | None:
         is_count = (
             counts and texts[0] in ("0", "1") and texts == [str(int(texts[0]) + n) for n in range(len(rows))]
         )
-        if is_count or (texts == stems and _ROW_NUMBERS.fullmatch(name)) or not any(texts):
+        if (
+            (is_count and not (has_header and name.lower() in LABEL_COLUMNS))
+            or (texts == stems and _ROW_NUMBERS.fullmatch(name))
+            or not any(texts)
+        ):
             del columns[name]
     bare = {
         extension(image)
@@ -187,10 +193,20 @@ def _add(inventory: Inventory, table: Table, looks: Looks) -> None:
     has_classes = len(set(folders)) > 1 and all(folders) and not any(map(role, set(folders)))
     files = {key: found for key, values in columns.items() if (found := _files(inventory, table, values))}
     fields = fields_of({key: values for key, values in columns.items() if key not in files})
-    has_label = any(field["as"] != "text" for field in fields.values()) or bool(files)
-    adds_folders = has_classes and not has_label
+    is_batched = (
+        bool(columns) and len({re.sub(r"\d+", "", each) for each in set(folders)}) == 1
+    )  # part1, part2
+    is_told = any(  # A column gives each folder a value of its own.
+        len(set(zip(folders, map(str, values), strict=True)))
+        == len(set(folders))
+        == len(set(map(str, values)))
+        and fields.get(key, {}).get("as") != "text"
+        for key, values in columns.items()
+    )
+    adds_folders = has_classes and not (is_batched or is_told or files)
     if adds_folders:
-        columns["folder"], fields = folders, {"label": {"from": "folder", "as": "class"}} | fields
+        columns["folder"], field = folders, {"from": "folder", "as": "class"}
+        fields = fields | {"folder": field} if "label" in fields else {"label": field} | fields
     if len(set(table.images)) < len(table.images) and not any(f["as"] == "text" for f in fields.values()):
         inventory.refuse(
             "it has several rows for one image, and a sample needs all its labels in one", [table.file]
