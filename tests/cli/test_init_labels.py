@@ -213,17 +213,26 @@ def flat_masks_of_nested_images():
     return {"train": {"a": 1, "b": 2, "c": 3, "d": 4}}
 
 
+def colours():
+    for split, red in [("train", 128), ("val", 64)]:
+        photos(f"{split}/a.png")
+        write(f"{split}_labels/a_L.png", np.dstack([mask(red), mask(0), mask(0)]))
+    write("class_dict.csv", "name,r,g,b\nVoid,0,0,0\nWall,128, 0, 0\nSky,0,0,255\nCar,64,0,0\n")
+    return {"train": {"a": 1}, "val": {"a": 3}}
+
+
 LAYOUTS = {
     each.__name__: each
     for each in (
         cityscapes, camvid, masks_by_extension, yolo, competition, split_column, hugging_face, img2dataset,
         kaggle_imagenet, labelling_tool, splits_in_classes, captions_in_class_folders,
-        a_table_beside_class_folders, flat_masks_of_nested_images,
+        a_table_beside_class_folders, flat_masks_of_nested_images, colours,
     )
 } | {
     "yolo in splits": lambda: yolo("{split}/{kind}", ("classes.txt", "cat\ndog\n")),
     "several labels": lambda: table("id,t\na,rust\nb,rust scab\nc,scab\n", ["rust"], ["rust", "scab"], ["scab"]),
     "names of two words": lambda: table("id,kind\na,red oak\nb,oak\nc,red elm\n", "red oak", "oak", "red elm"),
+    "a title": lambda: table("Leaves\nid,kind\na,oak\nb,oak\nc,elm\n", "oak", "oak", "elm"),
     "one-hot": lambda: table("id,rust,scab\na,1,0\nb,0,1\nc,1,0\n", "rust", "scab", "rust"),
     "multi-hot": lambda: table("id;rust;scab\na;1;1\nb;0;1\nc;0;0\n", ["rust", "scab"], ["scab"], []),
     "odd text": lambda: table('id,k\na,${HOME}\nb,"no: [\x1b"\nc,null x\n', "${HOME}", "no: [\x1b", "null x"),
@@ -261,6 +270,7 @@ def test_conclusions_are_written_and_a_sample_is_shown():
     [
         ("notes/a.xml", "<annotation/>"),
         ("truth.npy", ""),
+        ("more.csv", "file,label\na.jpg,cat\na.jpg,dog\nb.jpg,dog\n"),
         ("runs.csv", "id,segmentation\na,1 3 10 5\nb,4 5 20 2\n"),
         ("images/a.json", '{"shapes": [{"points": [[1, 2]]}]}'),
         ("boxes.csv", "file,xmin,ymin,xmax,ymax\na.jpg,1,2,3,4\nb.jpg,1,2,3,4\n"),

@@ -68,7 +68,7 @@ def field_of(name: str, values: Sequence[Any]) -> dict[str, Any]:
     if separator := _separator(distinct, name.lower().endswith(("labels", "tags", "classes", "genres"))):
         return {"as": "multi_hot", "separator": separator}
     if blank:
-        return {"as": "class"} if is_label and texts else {"as": "text"} | blank
+        return {"as": "class"} if is_label else {"as": "text"} | blank
     if all(as_number(text) is not None for text in distinct):
         is_whole = all(isinstance(as_number(text), int) for text in distinct)
         return {"as": "float" if not is_whole else "class" if is_label else "int"}

@@ -37,6 +37,8 @@ PHOTO, BLURRED, COLOURS, NUMBERS = range(4)
 _FEW_VALUES = 64
 _SIDE = 256
 _MOST_RULES = 100
+_COLOUR = re.compile(r"^([^,\n]+)" + r", *(25[0-5]|2[0-4]\d|1?\d?\d)" * 3 + r" *$", re.MULTILINE)
+"""A row of a table of name, red, green and blue."""
 _OF_OBJECTS = re.compile("inst|object", re.IGNORECASE)
 
 
@@ -249,10 +251,13 @@ def _add(inventory: Inventory, name: str, pairs: list[_Pair], looks: Looks) -> N
     }  # fmt: skip
     source |= {key: getattr(rule, key) for key in ("image_suffix", "mask_suffix") if getattr(rule, key)}
     earlier = [each.source for each in inventory.datasets.values() if each.source["type"] == "segmentation"]
-    if label_map := _label_map(inventory, [looks[mask] for mask in few(masks, 50)], earlier):
-        source["label_map"] = label_map
-        for other in earlier:
-            other["label_map"] = label_map
+    meaning = _meaning(inventory, [looks[mask] for mask in few(masks, 50)], earlier)
+    for each in (source, *earlier):
+        each.update(meaning)
+    if len(set(map(parent, images))) > 1:
+        inventory.remarks.append(
+            "The masks are the labels: the names of the images' subfolders are not served."
+        )
     by_name = {stem(image).removesuffix(rule.image_suffix): image for image in images}
     lists = {} if split_of(root) else _split_lists(inventory, by_name)
     for split, (file, listed) in lists.items():
@@ -278,15 +283,29 @@ def _split_lists(inventory: Inventory, images: dict[str, str]) -> dict[str, tupl
     return lists
 
 
-def _label_map(inventory: Inventory, seen: list[Look], earlier: list[dict[str, Any]]) -> dict[Any, int]:
+def _meaning(inventory: Inventory, seen: list[Look], earlier: list[dict[str, Any]]) -> dict[str, Any]:
+    """The keys that say what the masks' values stand for, in these and in the earlier splits."""
     known: dict[Any, int] = next((each.get("label_map", {}) for each in earlier), {})
     values = sorted(set(itertools.chain.from_iterable(np.unique(look.values).tolist() for look in seen)))
     if any(look.likeness == BLURRED for look in seen):
-        return {"0-127": 0, "128-255": 1}
+        return {"label_map": {"0-127": 0, "128-255": 1}}
     if values[-1] < 1 << 24 and not any(str(key)[0] == "#" for key in known):
-        return known or ({0: 0, 255: 1} if values in ([0, 255], [255]) else {})
+        return {"label_map": known or {0: 0, 255: 1}} if known or values in ([0, 255], [255]) else {}
     colours = [f"#{value & 0xFFFFFF if value >> 24 else value * 0x10101:06x}" for value in values]
+    for file in inventory.ending_in(".csv", ".txt")[:20] if not earlier else ():
+        palette = {
+            f"#{bytes(map(int, rgb)).hex()}": name.strip()
+            for name, *rgb in _COLOUR.findall(inventory.text(file))
+        }
+        if palette.keys() >= set(colours):
+            inventory.use([file])
+            return {
+                "label_map": {colour: n for n, colour in enumerate(palette)},
+                "classes": list(palette.values()),
+            }
+    if earlier and "classes" in earlier[0]:
+        return {"label_map": known, "classes": earlier[0]["classes"]}
     inventory.remarks.append(
         "The masks hold colours. `label_map` numbers those of the masks that were opened."
     )
-    return {colour: label for label, colour in enumerate(dict.fromkeys([*known, *sorted(colours)]))}
+    return {"label_map": {colour: n for n, colour in enumerate(dict.fromkeys([*known, *sorted(colours)]))}}

@@ -79,7 +79,7 @@ def _cells(text: str) -> tuple[list[str], list[list[Any]], bool]:
         return keys, [[row.get(key) for key in keys] for row in objects], True
     lines = [line for line in text[: 1 << 16].split("\n")[:20] if line.strip()]
     delimiter = max("\t;,|", key=lambda each: sum(each in line for line in lines))
-    if 2 * sum(delimiter in line for line in lines) > len(lines):
+    if 2 * sum(delimiter in line for line in lines[-6:]) > len(lines[-6:]):
         rows = [
             [cell.strip() for cell in row]
             for row in csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
@@ -90,9 +90,8 @@ def _cells(text: str) -> tuple[list[str], list[list[Any]], bool]:
             for line in text.split("\n")
         ]
     rows = [row for row in rows if any(row) and not (row[0].startswith("#") and not is_image(row[0]))]
-    while (
-        len(rows) > 1 and sum(map(bool, rows[0])) == 1 and sum(map(bool, rows[1])) > 1 and len(rows[0]) != 2
-    ):
+    is_wide = any(row[1:] for row in rows[-5:])
+    while is_wide and len(rows) > 1 and not any(rows[0][1:]) and not is_image(rows[0][0]):
         del rows[0]  # A title.
     return rows[0], rows, False
 
@@ -135,6 +134,7 @@ def _read(inventory: Inventory, file: str) -> Table | None:
     stems = list(map(stem, images))
     for name, values in list(columns.items()):
         texts = list(map(str, values))
+        is_empty = not any(texts) and (name.lower() not in LABEL_COLUMNS or split_of(file) == "test")
         counts = len(rows) > 9 or _ROW_NUMBERS.fullmatch(name)
         is_count = (
             counts and texts[0] in ("0", "1") and texts == [str(int(texts[0]) + n) for n in range(len(rows))]
@@ -142,7 +142,7 @@ def _read(inventory: Inventory, file: str) -> Table | None:
         if (
             (is_count and not (has_header and name.lower() in LABEL_COLUMNS))
             or (texts == stems and _ROW_NUMBERS.fullmatch(name))
-            or not any(texts)
+            or is_empty
         ):
             del columns[name]
     bare = {

@@ -30,7 +30,7 @@ class Stems:
         names = [name for each in stems for name in self.files[each]]
         if len(names) > 1:
             raise ServerError(
-                f"both {names[0]} and {names[1]} in {self.root} go by the name {stem!r}. Remove one, or tell them "
+                f"both {names[0]} and {names[1]} in {self.root} go by the name {stem!r}. Tell them "
                 "apart with image_suffix or mask_suffix."
             )
         return stems[0] if stems else None
