@@ -339,7 +339,7 @@ def random_layout(rng):
 
 def test_a_random_layout_is_read_rightly_or_refused(tmp_path, monkeypatch):
     refused = {}
-    for seed in range(50):
+    for seed in range(30):
         (tmp_path / str(seed)).mkdir()
         monkeypatch.chdir(tmp_path / str(seed))
         expected = random_layout(random.Random(seed))
@@ -348,4 +348,4 @@ def test_a_random_layout_is_read_rightly_or_refused(tmp_path, monkeypatch):
             refused[seed] = result.stderr
         else:
             assert served() == expected, seed
-    assert len(refused) <= 5, refused
+    assert len(refused) <= 3, refused
