@@ -6,9 +6,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from loader_server.cli.check.annotations import tallies
+from loader_server.cli.preview.parts import conversions, find_parts
+from loader_server.cli.preview.sheet import Card, caption, colour, draw_sheet
 from loader_server.errors import ServerError
+from loader_server.sample.sample import Sample
 from loader_server.sources.detection.flips import partner_table
-from tests.kit import InProcess, command_line
+from tests.kit import InProcess
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools.mask")
 
@@ -155,6 +159,7 @@ def test_faulty_keypoints_are_refused(dataset, keys, message):
         InProcess(dataset(**keys))
 
 
+@pytest.mark.filterwarnings("ignore:Got processor for bboxes")
 def test_albumentations_filters_as_its_params_say(dataset):
     pytest.importorskip("albumentations")
     kwargs = {"transforms": [], "bbox_params": {"format": "coco", "min_area": 100}}
@@ -166,9 +171,22 @@ def test_albumentations_filters_as_its_params_say(dataset):
     assert first_target(section)["labels"].tolist() == [1, 3]
 
 
-def test_check_counts_them_and_preview_draws_them(dataset, tmp_path):
-    (tmp_path / "data.yaml").write_text(json.dumps({"workers": 1, "datasets": {"train": dataset()}}))
-    assert "c2, in 1 image, with 3 keypoints" in command_line("check").stdout
-    assert "3 boxes, 9 keypoints" in command_line("preview").stdout
-    sheet = np.asarray(Image.open(tmp_path / "preview.png"))
-    assert sheet.shape[1] < 500 and (sheet == (255, 89, 89)).all(2).sum() > 30  # The noses' colour.
+def test_check_counts_them_and_preview_draws_them(dataset):
+    served = InProcess(dataset(edit=lambda annotations: annotations[1].pop("keypoints")))
+    assert tallies(Sample({"target": served.source.boxes(0, 80, 100)}))["target"].keypoints == {1: 3, 3: 3}
+    parts = find_parts(served.samples([0])[0], conversions([]))
+    assert len(parts.images) == 1 and caption(parts, []) == "3 boxes, 6 keypoints"
+    sheet = np.asarray(draw_sheet("", [Card(parts, "", "")], []))
+    rows, columns = np.nonzero(
+        (sheet == colour(0)).all(2)
+    )  # The noses, which are 40 rows and 30 columns apart.
+    assert np.allclose([np.ptp(rows), np.ptp(columns)], np.multiply([40, 30], 1.28) + 4, atol=2)
+
+
+@pytest.mark.parametrize("keys", [{}, {"keypoints": False, "masks": True}])
+def test_a_reflected_border_in_albumentations_is_refused(dataset, keys):
+    pytest.importorskip("albumentations")
+    pytest.importorskip("pycocotools")
+    kwargs = {"min_height": 200, "min_width": 200, "border_mode": 4}
+    section = dataset([{"factory": "albumentations:PadIfNeeded", "kwargs": kwargs}], **keys)
+    assert "border_mode" in InProcess(section).samples([0])[0].message

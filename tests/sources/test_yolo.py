@@ -1,11 +1,13 @@
 import os
+import random
 
 import numpy as np
 import pytest
 
 from loader_client import RemoteDataset
 from loader_server.errors import ServerError
-from tests.kit import InProcess, one_dataset, picture
+from tests.kit import InProcess, encoded, one_dataset, picture
+from tests.sources.mock_store import MockStore
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools.mask")
 
@@ -206,3 +208,38 @@ def test_keypoints_without_visibility_are_not_taken_for_a_polygon(dataset):
     assert column(InProcess(dataset(text, kpt_shape=False)), "boxes") == [[[8, 4, 30, 15]]]
     served = InProcess(dataset(text, kpt_shape=[2, 2], keypoints=True))
     assert column(served, "keypoints") == [[[[26, 14, 2], [30, 15, 2]]]]
+
+
+def test_a_yaml_outside_the_dataset_names_nothing(dataset, tmp_path):
+    (tmp_path / "other.yaml").write_text("names: [x, y]")
+    section = dataset(None, files={"train/0.txt": TWO}, labels="d/train")
+    assert InProcess(section).source.classes == ["__background__", "0", "1"]
+
+
+def test_random_boxes_in_random_spellings(dataset):
+    draw, texts, expected = random.Random(0), [], []
+    for _ in range(40):
+        gap, point = draw.choice([(" ", "."), ("\t", ","), ("  ", ","), (",", "."), ("; ", ","), (", ", ".")])
+        style, end = draw.choice(["{:g}", "{:.6f}", "{:e}"]), draw.choice(["\n", "\r\n", " \n\n"])
+        boxes = [
+            [draw.randint(0, 9), draw.randint(0, 9), draw.randint(10, 40), draw.randint(10, 20)]
+            for _ in range(3)
+        ]
+        rows = [[1, (a + c) / 80, (b + d) / 40, (c - a) / 40, (d - b) / 20] for a, b, c, d in boxes]
+        texts.append(end.join(gap.join(style.format(n).replace(".", point) for n in row) for row in rows))
+        expected.append(boxes)
+    assert column(InProcess(dataset(*texts)), "boxes") == [expected[n] for n in sorted(range(40), key=str)]
+
+
+def test_on_a_web_server(dummy_aws):
+    pytest.importorskip("aiohttp")
+    with MockStore() as store:
+        store.files |= {f"images/train/{name}.jpg": encoded(picture(20, 40)) for name in ("a b", "c")}
+        store.files |= {"labels/train/a b.txt": TWO.encode(), "data.yaml": b"names: [cat, dog]"}
+        served = InProcess(
+            {"source": {"type": "yolo", "images": f"{store.root('http')}/images/train"}}, 4 << 20
+        )
+        assert column(served, "boxes") == [TWO_BOXES, []] and served.source.classes[1:] == ["cat", "dog"]
+        store.files["labels/train/a b.txt"] = b"1 0.5 0.5 1 1"
+        assert column(served, "labels", pass_count=1) == [[2], []]
+        store.shutdown()

@@ -81,12 +81,8 @@ def _read(path: str, storage: Storage) -> bytes:
 def find_metadata(labels: str, storage: Storage) -> tuple[str, Metadata] | None:
     """The nearest, from the folder of labels up to the dataset's own. A yaml comes before a list beside it."""
     parent = os.path.dirname(labels)
-    is_nested = role(os.path.basename(parent)) or os.path.basename(parent).lower() in ("labels", "images")
-    for folder in (
-        labels,
-        parent,
-        *([os.path.dirname(parent)] if is_nested or role(os.path.basename(labels)) else []),
-    ):
+    is_nested = role(name := os.path.basename(parent)) or name.lower() in ("labels", "images")
+    for folder in [labels, parent, os.path.dirname(parent)][: 3 if is_nested else 2]:
         with looking_around(), unrecorded():
             try:
                 names = scan(folder, storage, None, Selection([".yaml", ".yml", ".names", *_LISTS]))[1]
