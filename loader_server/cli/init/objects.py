@@ -141,12 +141,12 @@ def find_yolo(inventory: Inventory) -> None:
         with contextlib.suppress(ValueError):  # The source says what is unclear.
             if shape := (metadata and metadata.kpt_shape) or pose_shape(contents):
                 source |= {"kpt_shape": list(shape), "keypoints": True}
-        if "kpt_shape" not in source and any(
-            len(line.split()) > 6 for each in contents for line in each.splitlines()
-        ):
-            inventory.remarks.append(
-                "The label files hold polygons, whose boxes are served. `masks: true` adds masks."
-            )
+        outlined = {len(line.split()) > 6 for each in contents for line in each.splitlines() if line.strip()}
+        if "kpt_shape" not in source and True in outlined:
+            if all(outlined) and importlib.util.find_spec("pycocotools"):
+                source["masks"] = True
+            else:
+                inventory.remarks.append("The label files hold polygons, which `masks: true` would serve.")
         inventory.add(name, Dataset(source, own), files)
         strays = [
             f for f in inventory.ending_in(".txt") if is_below(f, labels) and f not in inventory.by_stem
