@@ -24,8 +24,9 @@ def reopened_after_fork() -> Iterator[None]:
         paths = {file.fd: file.path for file in psutil.Process().open_files()}
         for descriptor, stat in opened:
             path = paths.get(descriptor, "")
-            if path and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
-                opens.report(path, "read by a library")
+            with contextlib.suppress(OSError):  # Another thread may have closed it.
+                if path and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+                    opens.report(path, "read by a library")
             os.register_at_fork(after_in_child=functools.partial(_reopen, path, descriptor, stat))
 
 

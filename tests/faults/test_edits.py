@@ -127,7 +127,7 @@ def test_data_that_cannot_be_rebuilt_is_named_and_other_datasets_go_on(project, 
         (project / "labels.csv").write_text("4\n")
         psutil.Process(server.pid).children()[0].kill()
         with pytest.raises(LoaderError, match=r"cannot build it as it was: .*labels\.csv has changed"):
-            list(data), list(data), list(data)
+            wait_until(lambda: not list(data))  # Its workers may outlive it for some passes.
         assert len(list(other)) == 10
 
 
