@@ -102,8 +102,10 @@ class Pipeline:
         return Computation(map(flatten, values), np.zeros(0, np.uint64))
 
     def is_cached(self, computation: Computation) -> bool:
-        """Whether the memory cache has the images of the chunk that was computed last."""
+        """Whether the pixel cache has the images of the chunk that was computed last."""
         versions, counts = computation.versions, self.decoder.counts
+        if counts.disk_hits * 2 > counts.misses:  # Hits on the disk count among those.
+            return True
         if self.source.has_state:  # Only the user's code knows their keys.
             return bool(self.cache and self.cache.takes_more if counts.misses else counts.hits)
         return bool(self._cache and versions.any() and self._cache.holds(versions ^ self._salt).all())

@@ -2,7 +2,7 @@
 
 When it is full it drops what the connected trainers will need last. Chunks that none of them needs may fill
 half of it, oldest first, since those are what a trainer that starts late will ask for. That is not done for
-samples in the memory cache: computing them again costs no more than the fresh pages to keep them would.
+samples in the pixel cache: computing them again costs no more than the fresh pages to keep them would.
 """
 
 import bisect

@@ -16,6 +16,7 @@ from loader_server.config.reader import read_config
 from loader_server.pipeline.registry import DatasetRegistry
 from loader_server.workers.build import build_all
 from loader_server.workers.messages import Build
+from tests.kit import wait_until
 from tests.server.peers import write_config
 
 MODULE = """
