@@ -11,7 +11,7 @@ from loader_protocol.text import printable
 from loader_server.config.reader import read_config
 from loader_server.errors import ServerError
 from loader_server.runtime.logs import log_to_stderr
-from loader_server.server.running import ready_line, run_server
+from loader_server.server.serving import ready_line, run_server
 
 SUBCOMMANDS = {
     "demo": "demo.command",

@@ -12,7 +12,7 @@ from loader_server.cli.terminal import say
 from loader_server.config.reader import read_config
 from loader_server.server.launch import Server
 from loader_server.server.probe import ask_report
-from loader_server.server.running import ready_line
+from loader_server.server.serving import ready_line
 
 _NOT_RUNNABLE, _NOT_FOUND = 126, 127  # As in a shell.
 

@@ -208,11 +208,14 @@ class _Forker(Launcher):
     def hold_cache(self, config: Config) -> Attached | None:
         return None if self._plan.keeper is None else borrow_cache(self._plan.keeper)
 
-    def launch(self, control: socket.socket, arena: SharedFile, cache: Attached | None) -> Process:
-        process = ForkedProcess(lambda: self._fork_workers(Channel(control, blocking=True), arena, cache))
+    def launch(self, arena: SharedFile, cache: Attached | None) -> tuple[Process, socket.socket]:
+        ours, theirs = socket.socketpair()
+        os.register_at_fork(after_in_child=ours.close)  # Or the fork server would not see the server go.
+        with theirs:
+            process = ForkedProcess(lambda: self._fork_workers(Channel(theirs, blocking=True), arena, cache))
         with contextlib.suppress(OSError):  # Whichever of the two comes first does it.
             os.setpgid(process.pid, process.pid)
-        return process
+        return process, ours
 
     def _fork_workers(self, control: Channel, arena: SharedFile, memory: Attached | None) -> None:
         depend_on(self._server, oom_score=500)

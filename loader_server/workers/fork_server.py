@@ -20,25 +20,23 @@ from loader_server.workers.forking import fork_on_request, receive_build
 from loader_server.workers.worker import serve_tasks
 
 
-def main(
-    server: int, control_descriptor: int, arena_descriptor: int, cache_descriptor: int | None = None
-) -> None:
+def main(server: int, control_descriptor: int) -> None:
     depend_on(server, oom_score=500)
     log_to_stderr()
     faulthandler.enable()
     export_system_proxies()
-    os.set_inheritable(control_descriptor, False)
-    os.set_inheritable(arena_descriptor, False)
     control = Channel(socket.socket(fileno=control_descriptor), blocking=True)
+    _, descriptors, _, _ = socket.recv_fds(control.socket, 1, 2)
+    if not descriptors:  # The server could not start.
+        return
+    for descriptor in (control_descriptor, *descriptors):
+        os.set_inheritable(descriptor, False)
     build = receive_build(control)
     config = build.config
     with contextlib.suppress(OSError):  # A node of a cluster need not have the config's folder.
         os.chdir(config.base)  # Relative paths in the user's code start where all others do.
-    arena = SharedFile(arena_descriptor)
-    memory = None
-    if cache_descriptor is not None:
-        os.set_inheritable(cache_descriptor, False)
-        memory = MemoryCache.attach(cache_descriptor)
+    arena = SharedFile(descriptors[0])
+    memory = MemoryCache.attach(descriptors[1]) if descriptors[1:] else None
     try:
         registry, built = build_all(build, memory)
     except ServerError as error:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import resource
 import select
 import signal
 import socket
@@ -24,10 +23,9 @@ from loader_server.runtime.shared_memory import SharedFile
 from loader_server.runtime.subprocesses import Process
 from loader_server.workers.balancer import Assignment, Balancer, Worker
 from loader_server.workers.channel import Channel
-from loader_server.workers.launcher import Launcher
+from loader_server.workers.launcher import Launcher, raise_descriptor_limit
 from loader_server.workers.messages import Build, Built, CacheUse, Forked
 
-_DESCRIPTORS = 8192
 _REBUILD_SECONDS = 2.0
 _LONGEST_TICK = 1.0
 _DYING_SECONDS = 2.0
@@ -36,10 +34,7 @@ _DYING_SECONDS = 2.0
 
 def worker_count(config: Config) -> int:
     """Refuses limits that so many workers cannot run under, after raising the one on open files."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # Each connection and each worker takes a descriptor.
-        wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _DESCRIPTORS)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    raise_descriptor_limit()
     count = machine.cores() if config.settings.workers == "auto" else config.settings.workers
     machine.check_limits(count)
     return count
@@ -203,10 +198,7 @@ class Pool:
                 self._kill_hung(worker)
 
     def _start_fork_server(self) -> None:
-        ours, theirs = socket.socketpair()
-        os.register_at_fork(after_in_child=ours.close)  # Or a forked one would not see the server go.
-        with theirs:
-            process = self._launcher.launch(theirs, self.arena, self._holder)
+        process, ours = self._launcher.launch(self.arena, self._holder)
         self._fork_server = process, Channel(ours, blocking=False)
         self._fork_server[1].send(self._build)
 

@@ -12,7 +12,7 @@ from loader_server.cli.terminal import bars, say
 from loader_server.errors import ServerError
 from loader_server.server.launch import start
 from loader_server.server.probe import ask_report
-from loader_server.server.running import ready_line
+from loader_server.server.serving import ready_line
 
 _IMAGES = 800
 _INTERVALS = 6
