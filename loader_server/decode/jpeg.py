@@ -1,7 +1,5 @@
 """A JPEG that decodes no more than the window asked for."""
 
-from abc import abstractmethod
-
 import numpy as np
 import xxhash
 from PIL import Image
@@ -42,38 +40,26 @@ def with_margin(start: int, length: int, limit: int) -> tuple[int, int]:
     return max(0, first), min(limit, end)
 
 
-class StoredJpeg(ImageReader):
-    """Turns windows of the upright image into windows of the stored one."""
+class Jpeg(ImageReader):
+    def __init__(self, data: bytes, header: Header, orientation: int) -> None:
+        self.data, self.header, self.orientation = data, header, orientation
+        self.height, self.width = (header.height, header.width)[:: -1 if TURNS[orientation].transpose else 1]
+        self.scalable = header.height * header.width > SCALED_ABOVE_PIXELS
 
-    def __init__(self, height: int, width: int, orientation: int) -> None:
-        self.height, self.width = (width, height) if TURNS[orientation].transpose else (height, width)
-        self.orientation = orientation
-        self.scalable = height * width > SCALED_ABOVE_PIXELS
-
-    def read(self, window: Region, shrink: int = 1, channels: int = 3) -> Pixels:
+    def read(self, window: Region, shrink: int = 1) -> Pixels:
         if self.orientation != 1:
             size = shrunk(self.height, shrink), shrunk(self.width, shrink)
             window = stored_window(window, *size, self.orientation)
-        return upright(self._read_stored(window, shrink, channels), self.orientation)
+        return upright(self._read_stored(window, shrink), self.orientation)
 
-    @abstractmethod
-    def _read_stored(self, window: Region, shrink: int, channels: int) -> Pixels: ...
-
-
-class Jpeg(StoredJpeg):
-    def __init__(self, data: bytes, header: Header, orientation: int) -> None:
-        super().__init__(header.height, header.width, orientation)
-        self.data = data
-        self.header = header
-
-    def _read_stored(self, window: Region, shrink: int, channels: int) -> Pixels:
+    def _read_stored(self, window: Region, shrink: int) -> Pixels:
         header = self.header
         if not (header.single_scan and check_window_decoder()):
             return cut(self.decode_with_pillow(shrink), window)
         check_header(header.resized(self.data, 1, 1))
         top, left, height, width = window
         first, end = with_margin(left, width, shrunk(header.width, shrink))
-        pixels = libjpeg.decode(self.data, (top, first, height, end - first), shrink, channels)
+        pixels = libjpeg.decode(self.data, (top, first, height, end - first), shrink)
         return pixels[:, left - first : left - first + width]
 
     @property
@@ -85,7 +71,7 @@ class Jpeg(StoredJpeg):
             return super().whole_into(out, shrink)
         check_header(self.header.resized(self.data, 1, 1))
         libjpeg.decode(
-            self.data, (0, 0, shrunk(self.height, shrink), shrunk(self.width, shrink)), shrink, 3, out
+            self.data, (0, 0, shrunk(self.height, shrink), shrunk(self.width, shrink)), shrink, out
         )
 
     def decode_with_pillow(self, shrink: int) -> Pixels:

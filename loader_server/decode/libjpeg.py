@@ -28,8 +28,7 @@ _lib = ctypes.PyDLL(_imaging.__file__)
 AVAILABLE = _ABI is not None and ctypes.sizeof(c_void_p) == 8 and hasattr(_lib, "jpeg_crop_scanline")
 _VERSION, _DECOMPRESS_BYTES = _ABI or (0, 0)
 
-_COLOUR_SPACES = {3: 2, 4: 7}
-"""RGB and RGBX, by their number of channels."""
+_RGB = 2
 _ONE = c_int.from_param(1)
 _MAX_ROWS = 65_536
 _Message = CFUNCTYPE(None, c_void_p)
@@ -97,23 +96,23 @@ def _reading(data: bytes) -> Iterator[tuple[_Codec, Any]]:
         _lib.jpeg_destroy_decompress(handle)
 
 
-def decode(data: bytes, window: Region, shrink: int, channels: int, out: Pixels | None = None) -> Pixels:
+def decode(data: bytes, window: Region, shrink: int, out: Pixels | None = None) -> Pixels:
     """A window of a single-scan JPEG as RGB. Rows above it are only parsed, and rows below it not read.
 
     Chroma is smoothed as if the window's sides were the image's, so ask for a margin. `out` is for whole rows.
     """
     top, left, height, width = window
     with _reading(data) as (codec, handle):
-        codec.out_color_space, codec.scale_num, codec.scale_denom = _COLOUR_SPACES[channels], 1, shrink
+        codec.out_color_space, codec.scale_num, codec.scale_denom = _RGB, 1, shrink
         _lib.jpeg_start_decompress(handle)
         first, columns = c_uint(left), c_uint(width)
         _lib.jpeg_crop_scanline(handle, byref(first), byref(columns))  # Moves `first` left to a block.
         if top:
             _lib.jpeg_skip_scanlines(handle, top)
-        shape = height, columns.value, channels
+        shape = height, columns.value, 3
         pixels = np.empty(shape, np.uint8) if out is None else out
         assert pixels.shape == shape and pixels.flags.c_contiguous and pixels.flags.writeable
-        np.multiply(_row_numbers[:height], channels * columns.value, out=_row_addresses[:height])
+        np.multiply(_row_numbers[:height], 3 * columns.value, out=_row_addresses[:height])
         _row_addresses[:height] += pixels.ctypes.data
         for row in range(len(_row_pointers), height):
             _row_pointers.append(c_void_p.from_param(_row_addresses.ctypes.data + 8 * row))

@@ -45,10 +45,10 @@ def _agrees_with_pillow() -> bool:
     file = io.BytesIO()
     Image.fromarray(noise).save(file, "JPEG", subsampling=2)
     data = file.getvalue()
-    for shrink, channels in ((1, 3), (1, 4), (2, 3)):
+    for shrink in (1, 2):
         top, left, height, width = (length // shrink for length in (18, 20, 22, 36))
-        window = libjpeg.decode(data, (top, left, height, width), shrink, channels)
+        window = libjpeg.decode(data, (top, left, height, width), shrink)
         expected = decode_whole(data, shrink)[top : top + height, left : left + width]
-        if not np.array_equal(window[:, 2:-2, :3], expected[:, 2:-2]):  # The sides are a margin.
+        if not np.array_equal(window[:, 2:-2], expected[:, 2:-2]):  # The sides are a margin.
             return False
     return libjpeg.is_clean(data) and not libjpeg.is_clean(data[:-200] + END)

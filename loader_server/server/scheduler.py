@@ -27,7 +27,7 @@ from loader_server.server.state import Chunk, Client, Cost, Group, Job, Span
 from loader_server.server.window import Window
 from loader_server.workers.messages import INDEX_MASK, Done
 
-_CHUNK_SECONDS = 0.1
+_CHUNK_SECONDS = 0.15
 """Long enough that the server's cost for a chunk is small, and short enough to keep trainers' turns fair."""
 _CHUNK_BYTES = 16 << 20
 _CHUNK_SAMPLES = 4096

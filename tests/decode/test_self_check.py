@@ -21,7 +21,7 @@ FAULTS = {
     "no libjpeg-turbo": ("AVAILABLE", False),
     "another struct size": ("_DECOMPRESS_BYTES", 8),
     "shifted fields": ("_Codec", Shifted),
-    "other colours": ("_COLOUR_SPACES", {3: 8, 4: 9}),
+    "other colours": ("_RGB", 8),
     "a segfault": ("decode", lambda *_: ctypes.string_at(1, 1)),
     "a hang": ("decode", lambda *_: time.sleep(60)),
 }
