@@ -1,4 +1,4 @@
-"""`RemoteDataset`: what a training loop holds in position of a DataLoader."""
+"""`RemoteDataset`: what a training loop holds in place of a DataLoader."""
 
 import inspect
 import operator

@@ -114,7 +114,7 @@ def narrowest(values: Labels, fill: int) -> Labels:
 
 @functools.lru_cache(maxsize=1024)
 def _nearest(length: int, resized: int) -> NDArray[np.intp]:
-    """The pixel under each new pixel's centre. Summed step by transform, as Pillow does, so that ties agree."""
+    """The pixel under each new pixel's centre. Summed step by step, as Pillow does, so that ties agree."""
     steps = np.full(resized, length / resized)
     steps[0] /= 2
     return steps.cumsum().astype(np.intp)

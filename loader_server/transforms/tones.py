@@ -83,8 +83,8 @@ def equalize(pixels: Array) -> Array:
     for channel in range(pixels.shape[2]):
         counts = cv2.calcHist([pixels], [channel], None, [256], [0, 256]).ravel().astype(np.int64)
         darker = counts.cumsum() - counts
-        transform = darker[counts.nonzero()[0][-1]] // 255
-        tables.append((darker + transform // 2) // transform if transform else _LEVELS)
+        step = darker[counts.nonzero()[0][-1]] // 255
+        tables.append((darker + step // 2) // step if step else _LEVELS)
     return _look_up(pixels, np.stack(tables, 1))
 
 
