@@ -91,6 +91,8 @@ class MemoryCache:
         self.index = np.frombuffer(self.file.view[_FIXED_BYTES : self._start], np.uint64).reshape(-1, BUCKET)
         self._numbers = np.arange(blocks)
         self._latest = 0
+        self._refused = (0, 0), MOST_BYTES
+        """When a search last found no room, and for how many bytes. A full cache is asked for every sample."""
         self._writing = threading.Lock()  # Record locks do not keep a process's own threads apart.
 
     def _carve(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
@@ -112,9 +114,13 @@ class MemoryCache:
 
     def has_room(self, size: int) -> bool:
         size += ALIGNMENT + -size % ALIGNMENT  # With an entry's header.
-        if self.used + size > self.limit:
+        state = self.used, self.layout
+        if state[0] + size > self.limit or (state == self._refused[0] and size >= self._refused[1]):
             return False
-        return self._room(self._latest) >= size or next(self._candidates(size), None) is not None
+        if self._room(self._latest) >= size or next(self._candidates(size), None) is not None:
+            return True
+        self._refused = state, size
+        return False
 
     def append(self, size: int, write: Callable[[int], bool]) -> Place | None:
         """Set bytes aside if there is room, and have `write` fill them. They are kept if it returns true.
