@@ -119,7 +119,7 @@ def _await_steady_window(server: Any, board: Board) -> None:
     before = -STEADY_BYTES
     while (used := server.status()["window_used"]) >= before + STEADY_BYTES:
         before = used
-        time.sleep(0.5)
+        time.sleep(1)
 
 
 def _fork(job: Job, number: int, board: Board) -> tuple[int | None, Connection]:

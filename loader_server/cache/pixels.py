@@ -1,5 +1,6 @@
 """The pixel cache: decoded samples under a key of what they were made from. It knows no dataset and no index."""
 
+import copy
 import functools
 from collections import deque
 from collections.abc import Callable
@@ -26,7 +27,7 @@ _STACKED_PIXELS = 96 * 96
 _OTHER_FIELDS = -1
 """Each image of a sample has an entry for each shrink. One more holds its other fields."""
 _RECENT_KEYS = 32
-_HIT_SECONDS, _MISS_SECONDS = 0.00025, 0.001
+_HIT_SECONDS, MISS_SECONDS = 0.00025, 0.001
 """About what an image takes a worker when it is cached, and when it is not."""
 
 
@@ -50,6 +51,11 @@ class PixelCache:
     def layout(self) -> int:
         """Pixels that were read are good if this has not changed meanwhile."""
         return self.memory.layout if self.memory else 0
+
+    def without_disk(self) -> "PixelCache | None":
+        other = copy.copy(self)
+        other.disk = None
+        return other if self.memory else None
 
     def get(
         self, key: Key, names: tuple[str, ...], max_pixels: int, read: Callable[[], Sample]
@@ -81,7 +87,7 @@ class PixelCache:
             if packed := pack_fields(others):
                 self._keep_in_memory(_part(key, _OTHER_FIELDS), packed, *sample.size)
                 if self.disk and self.fills_disk:
-                    self.disk.put_bytes(_part(key, _OTHER_FIELDS), packed, seconds + _MISS_SECONDS)
+                    self.disk.put_bytes(_part(key, _OTHER_FIELDS), packed, seconds + MISS_SECONDS)
 
     def find(self, key: Key, original: Callable[[], ImageReader]) -> ImageReader | None:
         """A reader of one image, if it is kept at any shrink."""
@@ -135,7 +141,7 @@ class PixelCache:
         rest = _part(key, _OTHER_FIELDS)
         if seconds and fields > 1 and not (entries and entries.get(rest)) and (entry := disk.get(rest)):
             disk.read_ahead(entry, 0, 1, runway)
-        return seconds or _MISS_SECONDS
+        return seconds or MISS_SECONDS
 
     def finish_chunk(self, counts: CacheReport) -> None:
         """Callers count all that `get` and `find` have served as hits. This moves the disk's share."""
@@ -204,8 +210,8 @@ class PixelCache:
             return None
         facts, offset = entry
         shape = shrunk(facts.height, shrink), shrunk(facts.width, shrink), facts.channels
-        copy = np.ndarray(shape, np.uint8, self.entries.memory.view, offset).copy()
-        return (facts, copy) if layout == self.layout else None
+        pixels = np.ndarray(shape, np.uint8, self.entries.memory.view, offset).copy()
+        return (facts, pixels) if layout == self.layout else None
 
     def _copy_to_disk(self, key: Key, shrink: int = 1) -> None:
         """Memory also holds what the disk was too busy to take, and what a server without it has decoded."""

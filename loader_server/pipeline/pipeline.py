@@ -177,28 +177,30 @@ class Pipeline:
             if not any(known[row]):
                 known[row] = versions[row] = self._versions.before_read(index)
             key = SampleKey(index, seeds[row], keys.epoch)
+            tiers = cache.without_disk() if cache and row in late else cache
 
             def read() -> Sample:
                 sample = self._read(key)
                 # A key outlasts this run, and a file may return to the version in it.
-                if cache and cache.disk and (now := self._versions.before_read(index)) != tuple(known[row]):
+                if tiers and tiers.disk and (now := self._versions.before_read(index)) != tuple(known[row]):
                     known[row] = now
                     raise _Changed
                 return sample
 
             try:
-                return self._one(key, read, draws[row], cache, cache_key(row), begun.pop(row, None))
+                return self._one(key, read, draws[row], tiers, cache_key(row), begun.pop(row, None))
             except _Changed:
                 return self._one(key, lambda: self._read(key), draws[row], None, None)
 
         indices = keys.indices.tolist()
         rows: Iterable[int] = range(len(indices))
         begun: dict[int, LazyImage] = {}
+        late: set[int] = set()
         if cache and cache.disk:
             ahead = ReadAhead(
                 cache, len(self.source.field_names), self._chain, self.decoder.options.max_pixels
             )
-            rows, begun = ahead.rows(list(map(cache_key, rows)), draws), ahead.begun
+            rows, begun, late = ahead.rows(list(map(cache_key, rows)), draws), ahead.begun, ahead.late
         retries = self.retries.knowing(keys.known_bad, self.source.is_being_written)
         for row in rows:
             yield retries(one, indices[row], row)

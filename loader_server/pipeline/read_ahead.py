@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 
 from loader_server.cache.entries import Facts, Key
-from loader_server.cache.pixels import PixelCache
+from loader_server.cache.pixels import MISS_SECONDS, PixelCache
 from loader_server.sample.image import LazyImage
 from loader_server.sample.reader import ImageReader, Pixels, Region
 from loader_server.sample.sample import Sample
@@ -34,6 +34,8 @@ class ReadAhead:
     def __init__(self, cache: PixelCache, fields: int, chain: Chain, max_pixels: int) -> None:
         self.begun: dict[int, LazyImage] = {}
         """By row, what `Chain.begin` has made of a lone image without needing its pixels."""
+        self.late: set[int] = set()
+        """The rows that do without the disk, since it has more than enough to do."""
         self._cache, self._fields, self._chain, self._max_pixels = cache, fields, chain, max_pixels
 
     def rows(self, keys: Sequence[Key | None], draws: Sequence[Draws]) -> Iterator[int]:
@@ -46,7 +48,11 @@ class ReadAhead:
             ):  # Several at a time, while the code is in the CPU's cache.
                 while (ahead := row + len(planned)) < len(keys) and (not planned or disk.share_ahead < 1):
                     key, window = keys[ahead], functools.partial(self._window, ahead, draws[ahead])
-                    planned.append(cache.read_ahead(key, self._fields, window, runway) if key else 0.0)
+                    if disk.is_behind(runway):
+                        self.late.add(ahead)
+                        planned.append(MISS_SECONDS)
+                    else:
+                        planned.append(cache.read_ahead(key, self._fields, window, runway) if key else 0.0)
                     runway += planned[-1]
             yield row
             runway -= planned.popleft()

@@ -51,6 +51,8 @@ class DiskCache:
         self._planned: dict[Key, tuple[Entry, Read | None]] = {}
         """Entries that are about to be wanted. One with no read is to be decoded."""
         self._ahead = self._bytes_ahead = 0
+        self._declined: tuple[int, float] | None = None
+        """If the latest read was not made: its size, and the seconds that it would have saved."""
         self._waited_at = time.thread_time(), time.monotonic()
 
     def is_beside(self, path: str) -> bool:
@@ -97,6 +99,12 @@ class DiskCache:
                 self._ahead, self._bytes_ahead = self._ahead + 1, self._bytes_ahead + len(read.buffer)
             self._planned[entry.key] = entry, read
         return self._planned[entry.key][1] is not None
+
+    def is_behind(self, runway: float) -> bool:
+        """Whether a read like the one that was declined last would be too. Then no entry is worth looking up."""
+        return bool(
+            self._declined and not self.pacer.should_read(*self._declined, self._reads.queued, runway)
+        )
 
     @property
     def share_ahead(self) -> float:
@@ -148,7 +156,9 @@ class DiskCache:
     def _start(self, entry: Entry, start: int, stop: int, runway: float) -> Read | None:
         patient = self.writer.displaces_before is not None
         if not (patient or self.pacer.should_read(stop - start, entry.seconds, self._reads.queued, runway)):
+            self._declined = stop - start, entry.seconds
             return None
+        self._declined = None
         try:
             read = self._reads.start(file, entry, start, stop) if (file := self._file(entry)) else None
         except _REFUSED:
