@@ -256,3 +256,14 @@ def test_entries_that_nobody_uses_give_way(before, after, hold, monkeypatch):
     training.epoch(before)
     hits = [training.epoch(after) for _ in range(12)]
     assert hits[1] < 60 and hits[-1] == len(after)
+
+
+def test_a_full_cache_that_has_refused_an_entry_still_takes_a_smaller_one_and_all_once_emptied():
+    memory, number = MemoryCache(1 << 20), 0
+    index = Entries(memory)
+    while memory.has_room(30_000):
+        put(index, number := number + 1, 30_000)
+    assert not memory.has_room(30_000) and memory.has_room(100)
+    memory.set_limit(0)
+    memory.set_limit(1 << 20)
+    assert memory.has_room(30_000)

@@ -113,9 +113,10 @@ def test_each_crop_is_read_once_and_ahead_of_time(photos, tmp_path, monkeypatch)
 
 def test_what_the_disk_would_deliver_late_is_decoded_and_not_written_again(photos, tmp_path, monkeypatch):
     epoch(on_disk(folder_dataset(photos), tmp_path))
-    served, answers = on_disk(folder_dataset(photos), tmp_path), iter([True, False] * 50)
+    # In turn: a read, one that is declined, a sample that is not even looked up, and a disk that has caught up.
+    served, answers = on_disk(folder_dataset(photos), tmp_path), iter([True, False, False, True] * 50)
     monkeypatch.setattr(Pacer, "should_read", lambda *_: next(answers))
-    assert epoch(served, 1) == (epoch(InProcess(folder_dataset(photos)), 1)[0], 0, 50)
+    assert epoch(served, 1) == (epoch(InProcess(folder_dataset(photos)), 1)[0], 0, 34)
     assert served.registry.cache.disk.folder.ledger().entries == 100
 
 
