@@ -14,6 +14,8 @@ import loader_server
 from loader_client import LoaderError, RemoteDataset
 from loader_server.errors import ServerError
 from loader_server.pipeline.results import Failure
+from loader_server.sources.fields.spec import FieldSpec
+from loader_server.sources.fields.values import value_of
 from tests.kit import InProcess, encoded, one_dataset, picture
 from tests.sources.mock_store import MockStore
 
@@ -167,6 +169,11 @@ def test_the_ways_to_write_several_labels(table, cell):
         [0, 0, 1],
         [0, 0, 0],
     ]
+
+
+def test_a_caption_from_a_mac_or_a_web_page_equals_a_typed_one():
+    field = FieldSpec.model_validate({"from": "caption", "as": "text"})
+    assert value_of(field, "a\xa0cafe\u0301\xa0") == "a caf\xe9"
 
 
 def test_one_hot_columns(table):

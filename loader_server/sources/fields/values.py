@@ -6,6 +6,7 @@ A `ValueError` from here holds the rest of a sentence that starts with the field
 import ast
 import json
 import re
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,7 @@ def value_of(field: FieldSpec, cell: Any) -> Any:
         raise ValueError(f"is {cell!r:.60}, not one {field.kind}. Write `as: {other}`")
     if field.kind == "class":
         return " ".join(str(cell).split())
-    text = str(cell).strip()
+    text = unicodedata.normalize("NFC", str(cell)).replace("\xa0", " ").strip()
     return (
         "\n".join(line.rstrip() for line in _LINE_END.split(text)) if "\n" in text or "\r" in text else text
     )
