@@ -179,7 +179,7 @@ def test_cpus_are_reserved_and_the_key_is_kept_nowhere(site):
         "print(tables.get_job_table(), tables.get_actor_table(None, None), tables.get_task_events())\n"
     )
     assert "free 0 of 2" in shown and "loader_server.cluster.node" in shown
-    files = [path for path in site.ray.folder.rglob("*") if path.is_file()]
+    files = [path for path in site.ray.folder.rglob("*") if not path.is_symlink() and path.is_file()]
     assert any(path.name.startswith("worker-") for path in files)
     texts = [shown.encode(), *(path.read_bytes() for path in files)]
     for host in site.ray.network.hosts:
