@@ -104,7 +104,8 @@ class Pipeline:
     def is_cached(self, computation: Computation) -> bool:
         """Whether the pixel cache has the images of the chunk that was computed last."""
         versions, counts = computation.versions, self.decoder.counts
-        if counts.disk_hits * 2 > counts.misses:  # Hits on the disk count among those.
+        # Hits on the disk count among the misses.
+        if isinstance(computation.samples, Stacked) or counts.disk_hits * 2 > counts.misses:
             return True
         if self.source.has_state:  # Only the user's code knows their keys.
             return bool(self.cache and self.cache.takes_more if counts.misses else counts.hits)
@@ -146,9 +147,10 @@ class Pipeline:
         """The versions of the files of which something may be kept. For others it is not worth a request."""
         versions, downloads = np.zeros((len(indices), 2), np.uint64), self.decoder.downloads
         if cache:
-            if cache.disk and not downloads:
+            seen = self._versions.last_seen(indices)
+            if not self.source.is_remote and (cache.disk or seen[:, 0].all()):
                 return self._versions.current(indices, pass_count)
-            kept = cache.holds(self._versions.last_seen(indices) ^ self._salt, any_shrink=True)
+            kept = cache.holds(seen ^ self._salt, any_shrink=True)
             if downloads:
                 kept = kept | np.array([downloads.knows(index) for index in indices.tolist()])
             versions[kept] = self._versions.current(indices[kept], pass_count)

@@ -33,7 +33,9 @@ def file_version(path: str) -> Version:
 def local_version(path: str, stat: os.stat_result | None = None) -> bytes:
     """Tells this file as it is now from all others, and from its other states."""
     stat = stat or os.stat(path)
-    return os.fsencode(path) + struct.pack("qqq", stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    return path.encode(errors="surrogatepass") + struct.pack(
+        "qqq", stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    )
 
 
 def is_being_written(path: str) -> bool:
