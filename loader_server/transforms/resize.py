@@ -1,4 +1,4 @@
-"""Resize and RandomResizedCrop."""
+"""The transforms that resize."""
 
 import math
 from typing import Self
@@ -50,6 +50,23 @@ class Resize(Transform):
         if self.max_size and (long > self.max_size or not self.size):
             short, long = max(1, int(self.max_size * short / long)), self.max_size
         return (long, short) if width <= height else (short, long)
+
+
+class ResizeToCover(Transform):
+    """The smallest resize that keeps the aspect ratio, and leaves room for a crop of `size`."""
+
+    ignores_values = True
+
+    size: Size
+    interpolation: Interpolation = "bilinear"
+    antialias: bool | None = True
+
+    def __call__(self, sample: Sample, draws: Draws) -> None:
+        height, width = sample.size
+        scale = max(self.size[0] / height, self.size[1] / width)
+        sample.resize(
+            round(height * scale), round(width * scale), self.interpolation, self.antialias is not False
+        )
 
 
 class RandomResizedCrop(Transform):

@@ -16,7 +16,7 @@ from loader_server.transforms.erase import RandomErasing
 from loader_server.transforms.external import UserTransform
 from loader_server.transforms.flip import RandomHorizontalFlip, RandomVerticalFlip
 from loader_server.transforms.policies import RandAugment, TrivialAugmentWide
-from loader_server.transforms.resize import RandomResizedCrop, Resize
+from loader_server.transforms.resize import RandomResizedCrop, Resize, ResizeToCover
 from loader_server.transforms.torchvision import TorchvisionTransform, argument_names, torchvision_transforms
 from loader_server.transforms.transform import Transform
 
@@ -41,6 +41,7 @@ _BUILT_IN: list[type[Transform]] = [
     RandomSolarize,
     RandomVerticalFlip,
     Resize,
+    ResizeToCover,
     TrivialAugmentWide,
     Views,
     postprocessing.ConvertImageDtype,

@@ -26,7 +26,7 @@ REQUIRED = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(set(TRANSFORMS) - {"Views"}))
+@pytest.mark.parametrize("name", sorted(set(TRANSFORMS) - {"Views", "ResizeToCover"}))
 def test_arguments_and_defaults_are_torchvisions(name):
     parameters = inspect.signature(getattr(v2, name)).parameters
     assert set(TRANSFORMS[name].model_fields) == set(parameters)

@@ -9,9 +9,10 @@ from PIL import Image
 
 from loader_server.errors import ServerError
 from loader_server.sample import resample
+from loader_server.sample.reader import Decoded, cut
 from loader_server.transforms.table import TRANSFORMS
 from tests.kit import REAL_DATA, ROOT, InProcess, folder_dataset, needs_real_data, picture
-from tests.transforms.reference import applied, delivered, difference, transform_of, twin, twins
+from tests.transforms.reference import applied, delivered, difference, sample_of, transform_of, twin, twins
 from tests.transforms.tolerances import ROWS, measure
 
 IMAGE = picture(37, 52)
@@ -83,6 +84,31 @@ def test_resize_picks_the_same_size(shape, arguments):
         ).max()
         <= 2
     )
+
+
+@given(*[st.tuples(st.integers(1, 5000), st.integers(1, 5000))] * 2)
+def test_resize_to_cover_is_the_smallest_that_covers(shape, size):
+    sample = sample_of(np.broadcast_to(np.uint8(0), shape))
+    transform_of("ResizeToCover", size=size)(sample, ())
+    spare = np.subtract(sample.size, size)
+    assert spare.min() == 0
+    assert any(
+        abs(np.multiply(shape, size[side] / shape[side]) - sample.size).max() <= 0.501 for side in (0, 1)
+    )
+
+
+@pytest.mark.parametrize("crop", ["CenterCrop", "RandomCrop"])
+def test_only_the_crop_of_a_covering_resize_is_computed(crop, monkeypatch):
+    photo, read = picture(60, 400), []
+    entries = [{"ResizeToCover": [30, 40]}, {crop: [30, 40]}]
+    monkeypatch.setattr(
+        Decoded, "read", lambda _, window, shrink=1: read.append(window) or cut(np.asarray(photo), window)
+    )
+    ours = delivered(entries, photo).permute(1, 2, 0)
+    [(_, _, rows, columns)] = read
+    assert rows == 60 and columns <= 84
+    whole = np.asarray(twin("Resize", size=[30, 200])(photo))
+    assert min(difference(ours, whole[:, left : left + 40]).max() for left in range(161)) <= 2
 
 
 @settings(max_examples=60)
