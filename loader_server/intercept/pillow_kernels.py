@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import cv2
 import numpy as np
 from PIL import Image, ImageEnhance, ImageFilter
 
@@ -11,7 +10,7 @@ from loader_server.intercept.image import as_lazy, from_lazy, pending_of
 from loader_server.intercept.kernels import pair, speed_up, within
 from loader_server.intercept.patching import Function, divert
 from loader_server.intercept.session import current
-from loader_server.sample.warp import WarpFilter, slide_rows
+from loader_server.sample.warp import WarpFilter, offsets_along_axis, slide
 from loader_server.transforms import tones
 from loader_server.transforms.blur import three_boxes
 
@@ -98,20 +97,10 @@ def _transform(
         return None
     if len(data) != 6 or not all(within(value, -1e5, 1e5) for value in data):
         return None
-    a, b, c, d, e, f = data
-    across = d == f == 0
-    if not (a == e == 1 and (across or b == c == 0)):
+    if not (along := offsets_along_axis(data, self.height, self.width)):
         return None
-    slope, shift, count = (b, c, self.height) if across else (d, f, self.width)
-    offsets = slope * (np.arange(count) + 0.5) + shift
+    offsets, across = along
     if (abs(offsets % 1 - 0.5) < 1e-6).any():  # Rounding would decide whether a pixel at the edge is filled.
         return None
     fill = list(Image.new(self.mode, (1, 1), fillcolor or 0).tobytes())
-
-    def slide(pixels: tones.Array) -> tones.Array:
-        if across:
-            return slide_rows(pixels, offsets, _FILTERS[resample], fill)
-        turned = np.atleast_3d(cv2.transpose(pixels))
-        return cv2.transpose(slide_rows(turned, offsets, _FILTERS[resample], fill))
-
-    return changed(self, slide)
+    return changed(self, slide, offsets, across, _FILTERS[resample], fill)

@@ -66,6 +66,6 @@ class ReadAhead:
             image.pixels()
         except _Wanted as wanted:
             return wanted.args[0], wanted.args[1]
-        except Exception:  # It is raised again, and reported, when the sample is computed.
-            pass
+        except Exception:  # A transform needs the boxes, or will fail again when the sample is computed.
+            return (0, 0, facts.height, facts.width), 1
         return (0, 0, 1, 1), 1

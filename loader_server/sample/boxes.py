@@ -45,17 +45,23 @@ class Boxes(Annotation):
     def _placed(
         self, corners: Corners, masks: Mask | None, keypoints: Keypoints | None, height: int, width: int
     ) -> Self:
-        corners, labels, crowds = (
-            np.minimum(np.maximum(corners, 0), (width, height) * 2),
-            self.labels,
-            self.crowds,
-        )
-        if not (kept := has_area(corners)).all():
-            corners, labels, crowds = corners[kept], labels[kept], crowds[kept]
-            masks = masks and replace(masks, planes=masks.planes[kept])
-            keypoints = keypoints and keypoints.rows(kept)
+        corners = np.minimum(np.maximum(corners, 0), (width, height) * 2)
         keypoints = keypoints and keypoints.within(height, width)
-        return type(self)(corners, labels, crowds, masks, height, width, self.format, keypoints)
+        placed = type(self)(corners, self.labels, self.crowds, masks, height, width, self.format, keypoints)
+        return placed.only(has_area(corners))
+
+    def only(self, kept: NDArray[np.bool_]) -> Self:
+        """Without the other objects."""
+        if kept.all():
+            return self
+        return replace(
+            self,
+            corners=self.corners[kept],
+            labels=self.labels[kept],
+            crowds=self.crowds[kept],
+            masks=self.masks and replace(self.masks, planes=self.masks.planes[kept]),
+            keypoints=self.keypoints and self.keypoints.rows(kept),
+        )
 
     def _points(
         self, scale: tuple[float, float] = (1, 1), shift: tuple[int, int] = (0, 0)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from loader_server.errors import ServerError
 from loader_server.sample.field import AsTensor, Field
-from loader_server.sample.warp import Matrix
+from loader_server.sample.warp import Matrix, mirrors, points_moved
 
 UNKNOWN = -1
 _SLACK = 1e-6
@@ -35,8 +35,7 @@ class Keypoints(Field):
         return replace(self, points=np.where(inside[..., None], self.points, 0))
 
     def moved(self, matrix: Matrix) -> Self:
-        places = self.points[..., :2] @ matrix[:, :2].T + matrix[:, 2]
-        return self.at(places, self.points[..., 2], _mirrors(matrix[0, :2], matrix[1, :2]))
+        return self.at(points_moved(self.points[..., :2], matrix), self.points[..., 2], mirrors(matrix))
 
     def at(self, places: NDArray[Any], visibility: NDArray[Any], mirrored: bool) -> Self:
         points = np.dstack([places, visibility]).astype(np.float64)
@@ -61,8 +60,4 @@ def triangle(height: int, width: int) -> NDArray[np.float32]:
 
 def is_mirrored(moved_triangle: Any) -> bool:
     first, second, third = np.asarray(moved_triangle, np.float64)
-    return _mirrors(second - first, third - first)
-
-
-def _mirrors(one: NDArray[np.float64], other: NDArray[np.float64]) -> bool:
-    return bool(one[0] * other[1] < one[1] * other[0])
+    return mirrors(np.array([second - first, third - first]))

@@ -1,24 +1,23 @@
-"""RandomRotation and RandomAffine."""
+"""RandomRotation, RandomAffine and RandomPerspective."""
 
 import math
 from typing import Annotated, Self
 
+import cv2
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, model_validator
 
 from loader_server.sample.sample import Sample
 from loader_server.sample.warp import affine, corners_moved
 from loader_server.transforms.transform import (
-    Conversion,
     Draws,
-    Fill,
+    Filling,
     PositiveRange,
     Probability,
     Range,
-    Transform,
     WarpInterpolation,
     between,
-    keeps_black,
 )
 
 
@@ -34,14 +33,12 @@ Degrees = Annotated[Range, BeforeValidator(_either_way)]
 Shear = Annotated[tuple[Annotated[float, Field(gt=-90, lt=90)], ...], BeforeValidator(_either_way)]
 
 
-class _Warping(Transform):
+class _Warping(Filling):
+    first_argument = "degrees"
+
     degrees: Degrees
     interpolation: WarpInterpolation = "nearest"
     center: tuple[float, float] | None = None
-    fill: Fill = (0,)
-
-    def commutes(self, conversion: Conversion) -> bool:
-        return keeps_black(self.fill, conversion)
 
     def _center(self, sample: Sample) -> tuple[float, float]:
         return self.center or (sample.size[1] / 2, sample.size[0] / 2)
@@ -91,3 +88,30 @@ class RandomAffine(_Warping):
             (between(draws[4], shear[0], shear[1]), between(draws[5], shear[2], shear[3])),
         )
         sample.warp(matrix, height, width, self.interpolation, self.fill)
+
+
+class RandomPerspective(Filling):
+    first_argument = "distortion_scale"
+    fixed_draws = 9
+
+    distortion_scale: Probability = 0.5
+    p: Probability = 0.5
+    interpolation: WarpInterpolation = "bilinear"
+
+    def __call__(self, sample: Sample, draws: Draws) -> None:
+        if draws[0] >= self.p:
+            return
+        before, after = self.corners(*sample.size, draws[1:])
+        # Any other shape has no area, or would send a part of the image through infinity.
+        if cv2.isContourConvex(after):
+            matrix = np.asarray(cv2.getPerspectiveTransform(before, after), np.float64)
+            sample.warp(matrix, *sample.size, self.interpolation, self.fill)
+
+    def corners(
+        self, height: int, width: int, draws: Draws
+    ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """The image's, clockwise from the top left, and where they go."""
+        far = np.array([[0, 0], [1, 0], [1, 1], [0, 1]])
+        choices = [int(self.distortion_scale * (side // 2)) + 1 for side in (width, height)]
+        before, inwards = far * (width - 1, height - 1), np.floor(np.reshape(draws, (4, 2)) * choices)
+        return before.astype(np.float32), (before + inwards * (1 - 2 * far)).astype(np.float32)

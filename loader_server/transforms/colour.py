@@ -1,7 +1,8 @@
-"""ColorJitter, Grayscale, RandomGrayscale and RandomSolarize."""
+"""The transforms that change colours."""
 
 import itertools
-from collections.abc import Callable
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
 from typing import Annotated, Literal
 
 import numpy as np
@@ -11,9 +12,18 @@ from loader_server.errors import ServerError
 from loader_server.sample.image import LazyImage
 from loader_server.sample.sample import Sample
 from loader_server.transforms import tones
-from loader_server.transforms.transform import Conversion, Draws, Occasional, Probability, Transform, between
+from loader_server.transforms.transform import (
+    Conversion,
+    Draws,
+    Occasional,
+    Probability,
+    Transform,
+    between,
+    pick,
+)
 
 _ORDERS = list(itertools.permutations(range(4)))
+_CHANNEL_ORDERS = list(itertools.permutations(range(3)))
 _Finite = Annotated[float, Field(allow_inf_nan=False)]
 _AMOUNT: TypeAdapter[float | tuple[float, float]] = TypeAdapter(_Finite | tuple[_Finite, _Finite])
 _SLACK = 0.5
@@ -35,6 +45,7 @@ def _around(neutral: float, least: float, most: float) -> PlainValidator:
 
 
 Factor = Annotated[tuple[float, float] | None, _around(1, 0, np.inf)]
+Hue = Annotated[tuple[float, float] | None, _around(0, -0.5, 0.5)]
 
 
 class Toning(Transform):
@@ -70,14 +81,76 @@ class ColorJitter(Toning):
     brightness: Factor = None
     contrast: Factor = None
     saturation: Factor = None
-    hue: Annotated[tuple[float, float] | None, _around(0, -0.5, 0.5)] = None
+    hue: Hue = None
 
     def __call__(self, sample: Sample, draws: Draws) -> None:
+        self._jitter(sample, pick(draws[4], _ORDERS), draws)
+
+    def _jitter(self, sample: Sample, order: Iterable[int], draws: Draws) -> None:
         changes = (tones.brightness, tones.contrast, tones.saturation, tones.hue)
         ranges = (self.brightness, self.contrast, self.saturation, self.hue)
-        for which in _ORDERS[int(draws[4] * len(_ORDERS))]:
+        for which in order:
             if limits := ranges[which]:
                 self.tone(sample, changes[which], between(draws[which], *limits))
+
+
+class RandomPhotometricDistort(ColorJitter):
+    fixed_draws = 11
+
+    brightness: Factor = (0.875, 1.125)
+    contrast: Factor = (0.5, 1.5)
+    saturation: Factor = (0.5, 1.5)
+    hue: Hue = (-0.05, 0.05)
+    p: Probability = 0.5
+
+    def __call__(self, sample: Sample, draws: Draws) -> None:
+        order = (0, 1, 2, 3) if draws[8] < 0.5 else (0, 2, 3, 1)  # Contrast comes second or last.
+        self._jitter(sample, (which for which in order if draws[4 + which] < self.p), draws)
+        if draws[9] < self.p:
+            self.tone(sample, tones.permute, *pick(draws[10], _CHANNEL_ORDERS))
+
+
+class _OccasionalTone(Toning):
+    p: Probability = 0.5
+
+    @property
+    def draws(self) -> int:
+        return int(0 < self.p < 1)
+
+    def __call__(self, sample: Sample, draws: Draws) -> None:
+        if (draws[0] if draws else 0) < self.p:
+            self.tone(sample, self._change)
+
+    @abstractmethod
+    def _change(self, pixels: tones.Array) -> tones.Array: ...
+
+
+class RandomAutocontrast(_OccasionalTone):
+    def _change(self, pixels: tones.Array) -> tones.Array:
+        return tones.autocontrast(pixels)
+
+
+class RandomEqualize(_OccasionalTone):
+    def _change(self, pixels: tones.Array) -> tones.Array:
+        return tones.equalize(pixels)
+
+
+class RandomPosterize(_OccasionalTone):
+    first_argument = "bits"
+
+    bits: int = Field(ge=0, le=8)
+
+    def _change(self, pixels: tones.Array) -> tones.Array:
+        return tones.posterize(pixels, self.bits)
+
+
+class RandomAdjustSharpness(_OccasionalTone):
+    first_argument = "sharpness_factor"
+
+    sharpness_factor: float = Field(ge=0)
+
+    def _change(self, pixels: tones.Array) -> tones.Array:
+        return tones.sharpness(pixels, self.sharpness_factor)
 
 
 class Grayscale(Transform):

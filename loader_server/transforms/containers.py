@@ -1,7 +1,5 @@
 """Lists of transforms: how they are parsed and run, and the transforms that hold them."""
 
-import bisect
-import itertools
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Self
 
@@ -10,7 +8,7 @@ from pydantic import Field, PlainSerializer, PlainValidator, ValidationInfo, mod
 from loader_server.errors import ServerError
 from loader_server.sample.field import Opaque
 from loader_server.sample.sample import Sample
-from loader_server.transforms.transform import Conversion, Draws, Probability, Transform
+from loader_server.transforms.transform import Conversion, Draws, Probability, Transform, pick_weighted
 
 
 def _parse(entries: object, info: ValidationInfo) -> tuple[Transform, ...]:
@@ -109,8 +107,7 @@ class RandomChoice(_Container):
         return 1 + max(transform.draws for transform in self.transforms)
 
     def __call__(self, sample: Sample, draws: Draws) -> None:
-        ends = list(itertools.accumulate(self.p or [1.0] * len(self.transforms)))
-        chosen = bisect.bisect(ends, draws[0] * ends[-1], hi=len(ends) - 1)
+        chosen = pick_weighted(draws[0], self.p or [1.0] * len(self.transforms))
         run(self.transforms[chosen : chosen + 1], sample, draws[1:])
 
 

@@ -1,24 +1,55 @@
-"""RandAugment and TrivialAugmentWide: operations picked at random from one set of fourteen."""
+"""The operations that policies pick from, and torchvision's RandAugment and TrivialAugmentWide."""
 
-import math
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple, Self
 
+import numpy as np
 from pydantic import Field, model_validator
 
 from loader_server.sample.sample import Sample
-from loader_server.sample.warp import Matrix, affine
+from loader_server.sample.warp import Matrix, WarpFilter, affine
 from loader_server.transforms import tones
+from loader_server.transforms.blur import three_boxes
 from loader_server.transforms.colour import Toning
-from loader_server.transforms.transform import Conversion, Draws, Fill, WarpInterpolation, keeps_black
+from loader_server.transforms.transform import Conversion, Draws, Fill, WarpInterpolation, keeps_black, pick
 
-_MOVES = ("ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate")
-_BLENDS = {
+MOVES = ("ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate")
+BLENDS = ("Brightness", "Color", "Contrast", "Sharpness")
+OPERATIONS = ("Identity", *MOVES, *BLENDS, "Posterize", "Solarize", "AutoContrast", "Equalize")
+"""Those of RandAugment and TrivialAugmentWide."""
+
+_TONES: dict[str, Callable[[tones.Array, float], tones.Array]] = {
     "Brightness": tones.brightness,
     "Color": tones.saturation,
     "Contrast": tones.contrast,
     "Sharpness": tones.sharpness,
+    "Posterize": tones.posterize,
+    "Solarize": tones.solarize,
+    "SolarizeAdd": tones.solarize_add,
+    "AutoContrast": lambda pixels, _: tones.autocontrast(pixels),
+    "Equalize": lambda pixels, _: tones.equalize(pixels),
+    "Invert": lambda pixels, _: tones.invert(pixels),
+    "Desaturate": tones.saturation,
+    "GaussianBlur": lambda pixels, sigma: three_boxes(pixels, (sigma, sigma)),
 }
-OPERATIONS = ("Identity", *_MOVES, *_BLENDS, "Posterize", "Solarize", "AutoContrast", "Equalize")
+
+
+class Policy(Toning):
+    def operate(
+        self, sample: Sample, name: str, amount: float, kind: WarpFilter, fill: tuple[float, ...]
+    ) -> None:
+        """`amount` is a slope, pixels, degrees, or the argument of the function in `tones`."""
+        if name in MOVES:
+            sample.warp(_matrix(name, amount, *sample.size), *sample.size, kind, fill)
+        elif name != "Identity":
+            self.tone(sample, _TONES[name], amount)
+
+
+def _matrix(name: str, amount: float, height: int, width: int) -> Matrix:
+    if name == "Rotate":
+        return affine((width / 2, height / 2), -amount)
+    x, y = (amount, 0.0) if name.endswith("X") else (0.0, amount)
+    return np.array([[1, -x, 0], [-y, 1, 0]] if name.startswith("Shear") else [[1, 0, x], [0, 1, y]], float)
 
 
 class _Strongest(NamedTuple):
@@ -30,50 +61,37 @@ class _Strongest(NamedTuple):
     shift_share: float = 0
 
 
-class _Policy(Toning):
-    strongest: ClassVar[_Strongest]
+class TorchvisionPolicy(Policy):
+    strongest: ClassVar = _Strongest(shear=0.3, degrees=30, blend=0.9, bits_lost=4, shift_share=150 / 331)
 
-    num_magnitude_bins: int = Field(31, ge=2)
     interpolation: WarpInterpolation = "nearest"
     fill: Fill = (0,)
 
     def commutes(self, conversion: Conversion) -> bool:
         return super().commutes(conversion) and keeps_black(self.fill, conversion)
 
-    def operate(self, sample: Sample, which: float, sign: float, magnitude: int) -> None:
-        """`which` and `sign` are draws."""
-        name = OPERATIONS[int(which * len(OPERATIONS))]
-        strength = magnitude / (self.num_magnitude_bins - 1)
-        signed = -strength if sign < 0.5 else strength
-        if name in _MOVES:
-            sample.warp(self._matrix(name, signed, *sample.size), *sample.size, self.interpolation, self.fill)
-        elif name in _BLENDS:
-            self.tone(sample, _BLENDS[name], 1 + signed * self.strongest.blend)
+    def apply(self, sample: Sample, name: str, strength: float, sign: float) -> None:
+        """`strength` runs from 0 to 1, and `sign` is a draw."""
+        most, signed = self.strongest, -strength if sign < 0.5 else strength
+        if name in BLENDS:
+            amount = 1 + signed * most.blend
         elif name == "Posterize":
-            self.tone(sample, tones.posterize, round(8 - strength * self.strongest.bits_lost))
+            amount = round(8 - strength * most.bits_lost)
         elif name == "Solarize":
-            self.tone(sample, tones.solarize, round(255 * (1 - strength), 6))
-        elif name != "Identity":
-            self.tone(sample, tones.equalize if name == "Equalize" else tones.autocontrast)
-
-    def _matrix(self, name: str, amount: float, height: int, width: int) -> Matrix:
-        most = self.strongest
-        if name == "Rotate":
-            return affine((width / 2, height / 2), -amount * most.degrees)
-        across = name.endswith("X")
-        if name.startswith("Shear"):
-            angle = math.degrees(math.atan(amount * most.shear))
-            return affine((0, 0), shear=(angle, 0) if across else (0, angle))
-        shift = int(amount * (most.shift_pixels + most.shift_share * (width if across else height)))
-        return affine((0, 0), shift=(shift, 0) if across else (0, shift))
+            amount = round(255 * (1 - strength), 6)
+        elif name.startswith("Translate"):
+            amount = int(signed * (most.shift_pixels + most.shift_share * sample.size[name.endswith("X")]))
+        else:
+            amount = signed * (most.degrees if name == "Rotate" else most.shear)
+        self.operate(sample, name, amount, self.interpolation, self.fill)
 
 
-class RandAugment(_Policy):
-    strongest = _Strongest(shear=0.3, degrees=30, blend=0.9, bits_lost=4, shift_share=150 / 331)
+class RandAugment(TorchvisionPolicy):
     first_argument = "num_ops"
 
     num_ops: int = Field(2, ge=0, le=100)
     magnitude: int = Field(9, ge=0)
+    num_magnitude_bins: int = Field(31, ge=2)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -86,13 +104,18 @@ class RandAugment(_Policy):
         return 2 * self.num_ops
 
     def __call__(self, sample: Sample, draws: Draws) -> None:
+        strength = self.magnitude / (self.num_magnitude_bins - 1)
         for first in range(0, len(draws), 2):
-            self.operate(sample, draws[first], draws[first + 1], self.magnitude)
+            self.apply(sample, pick(draws[first], OPERATIONS), strength, draws[first + 1])
 
 
-class TrivialAugmentWide(_Policy):
+class TrivialAugmentWide(TorchvisionPolicy):
+    first_argument = "num_magnitude_bins"
     fixed_draws = 3
     strongest = _Strongest(shear=0.99, degrees=135, blend=0.99, bits_lost=6, shift_pixels=32)
 
+    num_magnitude_bins: int = Field(31, ge=2)
+
     def __call__(self, sample: Sample, draws: Draws) -> None:
-        self.operate(sample, draws[0], draws[1], int(draws[2] * self.num_magnitude_bins))
+        strength = int(draws[2] * self.num_magnitude_bins) / (self.num_magnitude_bins - 1)
+        self.apply(sample, pick(draws[0], OPERATIONS), strength, draws[1])

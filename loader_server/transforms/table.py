@@ -6,44 +6,57 @@ from typing import Any
 from loader_protocol.text import suggest
 from loader_server.config.fields import parse
 from loader_server.errors import ServerError
-from loader_server.transforms import postprocessing
-from loader_server.transforms.affine import RandomAffine, RandomRotation
+from loader_server.transforms import (
+    affine,
+    colour,
+    containers,
+    crop,
+    detection,
+    flip,
+    policies,
+    postprocessing,
+    resize,
+)
+from loader_server.transforms.auto_augment import AutoAugment
 from loader_server.transforms.blur import GaussianBlur
-from loader_server.transforms.colour import ColorJitter, Grayscale, RandomGrayscale, RandomSolarize
-from loader_server.transforms.containers import Compose, RandomApply, RandomChoice, RandomOrder, Views
-from loader_server.transforms.crop import CenterCrop, Pad, RandomCrop
 from loader_server.transforms.erase import RandomErasing
 from loader_server.transforms.external import UserTransform
-from loader_server.transforms.flip import RandomHorizontalFlip, RandomVerticalFlip
-from loader_server.transforms.policies import RandAugment, TrivialAugmentWide
-from loader_server.transforms.resize import RandomResizedCrop, Resize, ResizeToCover
+from loader_server.transforms.timm_policy import TimmRandAugment
 from loader_server.transforms.torchvision import TorchvisionTransform, argument_names, torchvision_transforms
 from loader_server.transforms.transform import Transform
 
 _BUILT_IN: list[type[Transform]] = [
-    CenterCrop,
-    ColorJitter,
-    Compose,
+    AutoAugment,
     GaussianBlur,
-    Grayscale,
-    Pad,
-    RandAugment,
-    RandomAffine,
-    RandomApply,
-    RandomChoice,
-    RandomCrop,
     RandomErasing,
-    RandomGrayscale,
-    RandomHorizontalFlip,
-    RandomOrder,
-    RandomResizedCrop,
-    RandomRotation,
-    RandomSolarize,
-    RandomVerticalFlip,
-    Resize,
-    ResizeToCover,
-    TrivialAugmentWide,
-    Views,
+    TimmRandAugment,
+    affine.RandomAffine,
+    affine.RandomPerspective,
+    affine.RandomRotation,
+    colour.ColorJitter,
+    colour.Grayscale,
+    colour.RandomAdjustSharpness,
+    colour.RandomAutocontrast,
+    colour.RandomEqualize,
+    colour.RandomGrayscale,
+    colour.RandomPhotometricDistort,
+    colour.RandomPosterize,
+    colour.RandomSolarize,
+    containers.Compose,
+    containers.RandomApply,
+    containers.RandomChoice,
+    containers.RandomOrder,
+    containers.Views,
+    crop.CenterCrop,
+    crop.Pad,
+    crop.RandomCrop,
+    detection.RandomIoUCrop,
+    detection.RandomZoomOut,
+    detection.SanitizeBoundingBoxes,
+    flip.RandomHorizontalFlip,
+    flip.RandomVerticalFlip,
+    policies.RandAugment,
+    policies.TrivialAugmentWide,
     postprocessing.ConvertImageDtype,
     postprocessing.Normalize,
     postprocessing.PILToTensor,
@@ -51,6 +64,11 @@ _BUILT_IN: list[type[Transform]] = [
     postprocessing.ToImage,
     postprocessing.ToPureTensor,
     postprocessing.ToTensor,
+    resize.RandomResizedCrop,
+    resize.RandomShortestSize,
+    resize.Resize,
+    resize.ResizeToCover,
+    resize.ScaleJitter,
 ]
 TRANSFORMS = {kind.__name__: kind for kind in _BUILT_IN}
 

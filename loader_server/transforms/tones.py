@@ -1,6 +1,7 @@
 """Changes of colour on uint8 pixels, which round as Pillow's do."""
 
 import functools
+import math
 from typing import Any
 
 import cv2
@@ -19,7 +20,6 @@ _CENTRE = 256 * 512 + 256
 """Where grey is in the table of hues."""
 _LEVELS = np.arange(256, dtype=np.uint8)
 _LUMA = np.array([[0.299, 0.587, 0.114]])
-_SMOOTH = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
 
 
 def grey(pixels: Array, channels: int = 1) -> Array:
@@ -44,8 +44,12 @@ def saturation(pixels: Array, factor: float) -> Array:
 
 
 def sharpness(pixels: Array, factor: float) -> Array:
-    smooth = cv2.filter2D(pixels, -1, _SMOOTH).reshape(pixels.shape)
-    smooth[[0, -1]], smooth[:, [0, -1]] = pixels[[0, -1]], pixels[:, [0, -1]]
+    """Pillow smooths with a box of 3 x 3 whose centre counts five times, and leaves the edge as it is."""
+    sums: Array = cv2.boxFilter(pixels, cv2.CV_16U, (3, 3), normalize=False).reshape(pixels.shape)
+    sums += pixels.astype(np.uint16) * 4
+    smooth = cv2.convertScaleAbs(sums, alpha=1 / 13).reshape(pixels.shape)
+    for edge in np.s_[0], np.s_[-1], np.s_[:, 0], np.s_[:, -1]:
+        smooth[edge] = pixels[edge]
     return _blend(pixels, smooth, factor)
 
 
@@ -63,38 +67,56 @@ def hue(pixels: Array, turn: float) -> Array:
     return cv2.cvtColor(cv2.merge([turned, saturations.take(rows + most), most]), cv2.COLOR_HSV2RGB_FULL)
 
 
+def invert(pixels: Array) -> Array:
+    return ~pixels
+
+
 def solarize(pixels: Array, threshold: float) -> Array:
-    return cv2.LUT(pixels, np.where(threshold > _LEVELS, _LEVELS, ~_LEVELS))
+    return cv2.bitwise_xor(pixels, cv2.threshold(pixels, math.ceil(threshold) - 1, 255, cv2.THRESH_BINARY)[1])
+
+
+def solarize_add(pixels: Array, levels: float) -> Array:
+    """Brightens the darker half of the levels."""
+    return cv2.add(pixels, cv2.threshold(pixels, 127, levels, cv2.THRESH_BINARY_INV)[1])
 
 
 def posterize(pixels: Array, bits: float) -> Array:
     return pixels & np.uint8(256 - 2 ** (8 - int(bits)))
 
 
+def permute(pixels: Array, *order: float) -> Array:
+    planes = cv2.split(pixels)
+    return pixels if len(planes) == 1 else cv2.merge([planes[int(channel)] for channel in order])
+
+
 def autocontrast(pixels: Array) -> Array:
-    low, high = pixels.min(0).min(0), pixels.max(0).max(0)
-    flat = low == high
-    scale = 255 / np.where(flat, 255, high - low)
-    return _look_up(pixels, _LEVELS[:, None] * scale - np.where(flat, 0, low) * scale)
+    return cv2.merge([_stretched(plane) for plane in cv2.split(pixels)])
+
+
+def _stretched(plane: Array) -> Array:
+    low, high = int(plane.min()), int(plane.max())
+    if high - low in (0, 255):
+        return plane
+    return _look_up(plane, np.arange(-low, 256 - low) * 255 // (high - low))
 
 
 def equalize(pixels: Array) -> Array:
-    tables = []
-    for channel in range(pixels.shape[2]):
-        counts = cv2.calcHist([pixels], [channel], None, [256], [0, 256]).ravel().astype(np.int64)
-        darker = counts.cumsum() - counts
-        step = darker[counts.nonzero()[0][-1]] // 255
-        tables.append((darker + step // 2) // step if step else _LEVELS)
-    return _look_up(pixels, np.stack(tables, 1))
+    return cv2.merge([_equalized(plane) for plane in cv2.split(pixels)])
+
+
+def _equalized(plane: Array) -> Array:
+    counts = cv2.calcHist([plane], [0], None, [256], [0, 256]).ravel().astype(np.int64)
+    darker = counts.cumsum() - counts
+    step = darker[counts.nonzero()[0][-1]] // 255
+    return _look_up(plane, (darker + step // 2) // step) if step else plane
 
 
 def _blend(pixels: Array, other: Array, factor: float) -> Array:
     return cv2.addWeighted(pixels, factor, other, 1 - factor, _BIAS)
 
 
-def _look_up(pixels: Array, tables: Array) -> Array:
-    """`tables` has a column for each channel."""
-    return cv2.LUT(pixels, tables.clip(0, 255).astype(np.uint8)[None])
+def _look_up(plane: Array, table: Array) -> Array:
+    return cv2.LUT(plane, np.minimum(np.maximum(table, 0), 255).astype(np.uint8))
 
 
 @functools.cache

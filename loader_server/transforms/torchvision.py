@@ -49,8 +49,6 @@ class TorchvisionTransform(ExternalTransform):
         if unknown := [key for key in self.kwargs if key not in valid]:
             raise ServerError(f"unknown key {unknown[0]!r}. {suggest(unknown[0], [*valid, 'deterministic'])}")
         self._arguments = {key: self._argument(key, value, base) for key, value in self.kwargs.items()}
-        if self.name == "SanitizeBoundingBoxes" and self.kwargs.get("labels_getter", "default") == "default":
-            self._arguments["labels_getter"] = _per_box
         try:
             transform: Callable[..., Any] = kind(**self._arguments)
         except (TypeError, ValueError, KeyError) as error:
@@ -93,11 +91,11 @@ class TorchvisionTransform(ExternalTransform):
                 return v2.InterpolationMode(TypeAdapter(Interpolation).validate_python(value))
             except ValidationError:
                 return _member(v2.InterpolationMode, key, value)
-        if key in ("policy", "format"):
-            return _member(v2.AutoAugmentPolicy if key == "policy" else BoundingBoxFormat, key, value)
+        if key == "format":
+            return _member(BoundingBoxFormat, key, value)
         if key in ("transformation_matrix", "mean_vector"):
             return torch.tensor(value, dtype=torch.float32)
-        if key == "lambd" or (key == "labels_getter" and ":" in str(value)):
+        if key == "lambd":
             return self.load(str(value), base)
         if key == "fill" and isinstance(value, dict):
             raise ServerError("give the image's fill alone. Masks are padded with their source's `ignore`.")
@@ -109,9 +107,3 @@ def _member(choices: Any, key: str, value: object) -> Any:
     if name not in choices.__members__:
         raise ServerError(f"unknown {key} {value!r}. {suggest(name, map(str.lower, choices.__members__))}")
     return choices[name]
-
-
-def _per_box(inputs: Any) -> tuple[Any, ...]:
-    return tuple(
-        inputs[1][key] for key in ("labels", "iscrowd", "keypoints", "visibility") if key in inputs[1]
-    )

@@ -1,13 +1,15 @@
 """What a transform is, and the kinds of argument that transforms share."""
 
+import bisect
+import itertools
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
 from loader_protocol.samples import Dtype, Finish
 from loader_server.config.fields import Section
@@ -16,6 +18,8 @@ from loader_server.sample.reader import Pixels
 from loader_server.sample.resample import Filter
 from loader_server.sample.sample import Sample
 from loader_server.sample.warp import WarpFilter
+
+T = TypeVar("T")
 
 UNIT = (1 / 255,)
 Draws = Sequence[float]
@@ -49,21 +53,39 @@ def check_channels(transform: str, given: int, channels: int) -> None:
         raise ServerError(f"has one channel at {transform}, which was given three values. Give it one.")
 
 
+def _list_promise(schema: dict[str, Any]) -> None:
+    schema["properties"].setdefault("deterministic", {"type": "boolean"})
+
+
 class Transform(Section):
     """Its fields are the arguments of the torchvision v2 transform with the same name."""
 
-    model_config = ConfigDict(validate_default=True)  # So that a default equals the same value typed out.
+    model_config = ConfigDict(
+        validate_default=True,  # So that a default equals the same value typed out.
+        json_schema_extra=_list_promise,
+    )
 
     first_argument: ClassVar[str] = ""
     """What a lone value, as in `Resize: 256`, stands for, if not the first field."""
     needs_image: ClassVar[bool] = True
-    """False for a transform that also takes whatever else a external transform has returned."""
+    """False for a transform that also takes whatever else an external transform has returned."""
     fixed_draws: ClassVar[int] = 0
     """`draws`, where that does not depend on the arguments."""
     ignores_values: ClassVar[bool] = False
     """Whether it only moves and averages pixels, and so `commutes` with every conversion."""
     stackable: ClassVar[bool] = False
     """Whether it has `on_stack`."""
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _check_promise(cls, arguments: Any, build: Callable[[Any], Self]) -> Self:
+        """Any transform takes `deterministic`, so that a config need not know which ones are built in."""
+        if not isinstance(arguments, dict) or "deterministic" in cls.model_fields:
+            return build(arguments)
+        transform = build({key: value for key, value in arguments.items() if key != "deterministic"})
+        if arguments.get("deterministic") and transform.draws:
+            raise ValueError("draws random numbers with these arguments. Remove `deterministic`.")
+        return transform
 
     @property
     def draws(self) -> int:
@@ -112,11 +134,16 @@ def _rising(pair: tuple[float, float]) -> tuple[float, float]:
     return pair
 
 
-def _filter_name(value: Any) -> Any:
+def member_name(value: object) -> str:
+    """An enum's member, however it is spelt: `InterpolationMode.NEAREST_EXACT` is `nearest-exact`."""
+    return str(getattr(value, "value", value)).rpartition(".")[2].lower().replace("_", "-")
+
+
+def _filter_name(value: object) -> str:
     by_pillow_number = ["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
     if type(value) is int and 0 <= value < len(by_pillow_number):
         return by_pillow_number[value]
-    return str(getattr(value, "value", value)).rpartition(".")[2].lower().replace("_", "-")
+    return member_name(value)
 
 
 def _colour(value: object) -> object:
@@ -133,6 +160,9 @@ Size = Annotated[Sizes, AfterValidator(lambda sides: (sides[0], sides[-1]))]
 """Height and width. One number stands for both."""
 Range = Annotated[tuple[float, float], AfterValidator(_rising)]
 PositiveRange = Annotated[tuple[Annotated[float, Field(gt=0)], float], AfterValidator(_rising)]
+Zooms = Annotated[
+    tuple[Annotated[float, Field(gt=0)], Annotated[float, Field(le=100)]], AfterValidator(_rising)
+]
 Interpolation = Annotated[Filter, BeforeValidator(_filter_name)]
 WarpInterpolation = Annotated[
     WarpFilter, BeforeValidator(lambda value: _filter_name(value).removesuffix("-exact"))
@@ -147,5 +177,24 @@ def keeps_black(fill: tuple[float, ...], conversion: Conversion) -> bool:
     return not any(fill) and not conversion.normalized
 
 
+class Filling(Transform):
+    """A transform that may uncover parts of the canvas."""
+
+    fill: Fill = (0,)
+
+    def commutes(self, conversion: Conversion) -> bool:
+        return keeps_black(self.fill, conversion)
+
+
 def between(draw: float, low: float, high: float) -> float:
     return low + draw * (high - low)
+
+
+def pick(draw: float, choices: Sequence[T]) -> T:
+    return choices[int(draw * len(choices))]
+
+
+def pick_weighted(draw: float, weights: Iterable[float]) -> int:
+    """The place of one of the weights."""
+    ends = list(itertools.accumulate(weights))
+    return bisect.bisect(ends, draw * ends[-1], hi=len(ends) - 1)

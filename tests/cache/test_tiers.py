@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("patient")
 RECIPES = [
     AUGMENT,
     [],
-    [*AUGMENT, {"RandomPerspective": {}}, "RandomVerticalFlip"],
+    [*AUGMENT, "RandomChannelPermutation", "RandomVerticalFlip"],
     [{"Resize": {"size": 40}}, {"CenterCrop": {"size": 32}}],
     [{"RandomCrop": {"size": 24, "padding": 4}}, "RandomVerticalFlip"],
     [{"RandomApply": {"transforms": [{"CenterCrop": {"size": 40}}]}}, {"Resize": {"size": [20, 30]}}],

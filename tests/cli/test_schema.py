@@ -23,7 +23,9 @@ datasets:
       - RandomHorizontalFlip
       - Resize: 256
       - RandomApply: {p: 0.8, transforms: [{ColorJitter: {brightness: 0.4}}]}
-      - RandomPerspective: {distortion_scale: 0.2}
+      - ElasticTransform: {alpha: 20}
+      - RandomAutocontrast: {p: 1, deterministic: true}
+      - TimmRandAugment: {policy: rand-m9, interpolation: random}
       - {factory: "mine:transform", kwargs: {strength: 2}}
       - Views: {each: [[ToTensor], [{CenterCrop: {size: [3, 4]}}]]}
       - Normalize: {mean: 0.5, std: [0.2, 0.2, 0.2]}

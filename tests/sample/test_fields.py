@@ -26,7 +26,7 @@ def outputs(entries, seed, masks=()):
     "entries",
     [
         [{"RandomCrop": {"size": 32, "padding": 3}}, "RandomHorizontalFlip", {"RandomRotation": 40}],
-        [{"RandomZoomOut": {"p": 1}}, "RandomVerticalFlip"],
+        [{"factory": "torchvision.transforms.v2:RandomZoomOut", "kwargs": {"p": 1}}, "RandomVerticalFlip"],
     ],
     ids=["built-in", "torchvision's"],
 )

@@ -8,11 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from torchvision import tv_tensors
+from torchvision.transforms import v2
 
 from loader_server.errors import ServerError
 from loader_server.sample.boxes import Boxes
 from loader_server.sample.mask import Mask
-from tests.transforms.reference import annotated, twin
+from tests.transforms.reference import annotated, draws_for, transform_of, twin
 
 CLASSES = np.random.default_rng(0).integers(1, 200, (40, 56), np.uint8)
 CORNERS = np.array([[2, 3, 20, 30], [24, 10, 56, 22], [30, 28, 36, 40]], float)
@@ -20,6 +21,7 @@ PLANES = np.zeros((3, 40, 56), np.uint8)
 for plane, (left, top, right, bottom) in zip(PLANES, CORNERS.astype(int), strict=True):
     plane[top:bottom, left:right] = 1
 BOXES = Boxes(CORNERS, np.array([1, 2, 3]), np.array([False, True, False]), Mask(PLANES), 40, 56)
+TV_BOXES = tv_tensors.BoundingBoxes(CORNERS, format="XYXY", canvas_size=(40, 56))
 OBJECTS = np.ascontiguousarray(PLANES.transpose(1, 2, 0)) * np.uint8(255)
 """Object n fills channel n."""
 
@@ -34,6 +36,8 @@ GEOMETRY = st.sampled_from(
         {"Pad": [3, -2, 0, 5]},
         {"RandomRotation": {"degrees": 180, "expand": True}},
         {"RandomAffine": {"degrees": 30, "translate": [0.3, 0.3], "scale": [0.7, 1.4], "shear": 15}},
+        {"RandomPerspective": {"distortion_scale": 0.4, "interpolation": "nearest"}},
+        {"RandomZoomOut": {"side_range": [1, 2]}},
     ]
 )
 RECIPES = st.lists(GEOMETRY, min_size=1, max_size=4)
@@ -79,8 +83,7 @@ def test_boxes_hold_their_objects(entries, seed):
     ],
 )
 def test_boxes_land_where_torchvision_puts_them(name, arguments):
-    boxes = tv_tensors.BoundingBoxes(CORNERS, format="XYXY", canvas_size=(40, 56))
-    _, theirs = twin(name, **arguments)(Image.fromarray(OBJECTS), boxes)
+    _, theirs = twin(name, **arguments)(Image.fromarray(OBJECTS), TV_BOXES)
     assert np.allclose(
         annotated([{name: arguments}], OBJECTS, BOXES).fields["target"].corners, theirs, atol=1e-3
     )
@@ -114,10 +117,8 @@ def test_smooth_transforms_blend_no_classes_and_colour_leaves_them():
 
 
 @pytest.mark.parametrize("ignore", [255, -1])
-@pytest.mark.parametrize(
-    "entry", [{"RandomZoomOut": {"p": 1}}, {"RandomPerspective": {"p": 1, "interpolation": "nearest"}}]
-)
-def test_torchvision_pads_masks_with_ignore(entry, ignore):
+def test_torchvision_pads_masks_with_ignore(ignore):
+    entry = {"ElasticTransform": {"alpha": 200.0, "interpolation": "nearest"}}
     sample = annotated([entry], CLASSES, Mask(CLASSES.astype(np.uint8 if ignore > 0 else np.int32), ignore))
     image = sample.image.pixels()[..., 0].astype(int)
     assert (image == 0).any() and (
@@ -126,7 +127,7 @@ def test_torchvision_pads_masks_with_ignore(entry, ignore):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_torchvisions_detection_recipe(seed):
+def test_the_detection_recipe(seed):
     entries = ["RandomZoomOut", "RandomIoUCrop", "RandomHorizontalFlip", {"SanitizeBoundingBoxes": 7}]
     sample = annotated(entries, OBJECTS, BOXES, seed)
     boxes = sample.fields["target"]
@@ -136,12 +137,56 @@ def test_torchvisions_detection_recipe(seed):
         assert [*points.min(0), *points.max(0) + 1] == box.tolist() and mask.sum() == len(points)
 
 
-def test_no_boxes_pass_torchvision_too():
+def test_an_image_without_objects_passes():
     none = annotated([{"Pad": [0, 0, -55, 0]}, {"Pad": 20}], OBJECTS, BOXES).fields["target"]
-    entries = ["RandomIoUCrop", {"ScaleJitter": [30, 30]}, "SanitizeBoundingBoxes", {"RandomRotation": 9}]
+    entries = [
+        "RandomIoUCrop",
+        {"ScaleJitter": [30, 30]},
+        "SanitizeBoundingBoxes",
+        "ClampBoundingBoxes",
+        {"RandomRotation": 9},
+    ]
     sample = annotated(entries, np.zeros((80, 41, 3), np.uint8), none)
     target = sample.fields["target"].target()
     assert target["boxes"].shape == (0, 4) and target["masks"].shape == (0, *sample.size)
+
+
+def test_boxes_land_where_torchvisions_perspective_puts_them():
+    transform = transform_of("RandomPerspective", p=1)
+    before, after = transform.corners(40, 56, draws_for(transform.draws)[1:])
+    theirs = v2.functional.perspective(TV_BOXES, before.tolist(), after.tolist())
+    ours = annotated([{"RandomPerspective": {"p": 1}}], OBJECTS, BOXES).fields["target"]
+    assert np.allclose(ours.corners, theirs, atol=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_an_iou_crop_keeps_the_objects_whose_centres_are_inside(seed):
+    places = np.dstack([*np.mgrid[:40, :56], CLASSES]).astype(np.uint8)
+    sample = annotated([{"RandomIoUCrop": {"sampler_options": [0]}}], places, BOXES, seed)
+    start, centres = sample.image.pixels()[0, 0, 1::-1], (CORNERS[:, :2] + CORNERS[:, 2:]) / 2
+    inside = ((start < centres) & (centres < start + sample.size[::-1])).all(1)
+    assert inside.any() and np.array_equal(sample.fields["target"].labels, BOXES.labels[inside])
+
+
+def test_an_iou_crop_that_cannot_be_found_leaves_the_image():
+    assert annotated([{"RandomIoUCrop": {"sampler_options": [0.99]}}], OBJECTS, BOXES).size == (40, 56)
+
+
+@pytest.mark.parametrize(
+    "limits", [{}, {"min_size": 12}, {"min_size": 12.5}, {"min_area": 384}, {"min_area": 385}]
+)
+@pytest.mark.parametrize("getter", ["default", None, "mine:labels"])
+def test_sanitizing_drops_what_torchvision_drops(limits, getter):
+    ours = annotated([{"SanitizeBoundingBoxes": {**limits, "labels_getter": getter}}], OBJECTS, BOXES)
+    _, kept = v2.functional.sanitize_bounding_boxes(TV_BOXES, **limits)
+    assert np.array_equal(ours.fields["target"].labels, BOXES.labels[kept.numpy()])
+    assert np.array_equal(ours.fields["target"].masks.values, PLANES[kept.numpy()])
+
+
+@pytest.mark.parametrize("name", ["RandomIoUCrop", "SanitizeBoundingBoxes"])
+def test_transforms_of_boxes_need_boxes(name):
+    with pytest.raises(ServerError, match=f"has no boxes for {name}"):
+        annotated([name], CLASSES, Mask(CLASSES))
 
 
 def test_another_box_format_reaches_the_trainer():

@@ -73,7 +73,8 @@ ALBUMENTATIONS_PARAMS = {
 RECIPES = {
     "built in": [{"RandomCrop": [60, 50]}, "RandomHorizontalFlip", {"Pad": 9}, "RandomVerticalFlip"],
     "warp": [{"Resize": [120, 150]}, {"RandomAffine": {"degrees": 180, "translate": [0.3, 0.3]}}, FLIP],
-    "torchvision": ["RandomZoomOut", "RandomIoUCrop", {"SanitizeBoundingBoxes": 9}, "RandomHorizontalFlip"],
+    "perspective": [{"Resize": [120, 150]}, {"RandomPerspective": {"p": 1}}, FLIP],
+    "detection": ["RandomZoomOut", "RandomIoUCrop", {"SanitizeBoundingBoxes": 9}, "RandomHorizontalFlip"],
     "a user's": [{"factory": "CODE:torchvision"}],
     "albumentations": [{"factory": "CODE:albumentations"}],
     "its params": [{"factory": "CODE:albumentations", "kwargs": ALBUMENTATIONS_PARAMS}],

@@ -165,7 +165,7 @@ def test_boxes_follow_as_in_torchvision_and_their_rows_stay_aligned(corners, wit
     assert all(torch.equal(ours[key], theirs[key]) for key in ("labels", "masks")) and ours["image_id"] == 7
 
 
-def test_torchvisions_own_transforms_get_the_target():
+def test_a_dropped_box_takes_its_rows_along():
     target = {
         "boxes": boxes([[0, 0, 2, 2], [5, 5, 25, 25]]),
         "labels": np.array([3, 4]),

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from torchvision.transforms import v2
 
@@ -59,6 +60,8 @@ def twin(name, **arguments):
     """torchvision's transform for the same name and arguments."""
     if "interpolation" in arguments:
         arguments["interpolation"] = v2.InterpolationMode(arguments["interpolation"])
+    if "policy" in arguments:
+        arguments["policy"] = v2.AutoAugmentPolicy(arguments["policy"])
     if "dtype" in arguments:
         arguments["dtype"] = getattr(torch, arguments["dtype"])
     if "transforms" in arguments:
@@ -69,6 +72,11 @@ def twin(name, **arguments):
 def twins(entries):
     pairs = [(entry, {}) if isinstance(entry, str) else next(iter(entry.items())) for entry in entries]
     return v2.Compose([twin(name, **arguments) for name, arguments in pairs])
+
+
+def timm_twin(policy, **arguments):
+    timm = pytest.importorskip("timm.data")
+    return timm.create_transform(is_training=True, auto_augment=policy, **arguments).transforms[2]
 
 
 def difference(ours, theirs):

@@ -23,10 +23,14 @@ REQUIRED = {
     "dtype": "uint8",
     "mean": [0.5],
     "std": [0.5],
+    "bits": 2,
+    "sharpness_factor": 2,
+    "target_size": [8, 9],
+    "min_size": 8,
 }
 
 
-@pytest.mark.parametrize("name", sorted(set(TRANSFORMS) - {"Views", "ResizeToCover"}))
+@pytest.mark.parametrize("name", sorted(set(TRANSFORMS) - {"Views", "ResizeToCover", "TimmRandAugment"}))
 def test_arguments_and_defaults_are_torchvisions(name):
     parameters = inspect.signature(getattr(v2, name)).parameters
     assert set(TRANSFORMS[name].model_fields) == set(parameters)
@@ -46,7 +50,12 @@ def test_arguments_and_defaults_are_torchvisions(name):
         ({"ColorJitter": 0.5}, {"ColorJitter": {"brightness": [0.5, 1.5], "hue": 0}}),
         ({"ColorJitter": "1e-1"}, {"ColorJitter": 0.1}),
         ({"RandomRotation": "30"}, {"RandomRotation": [-30, 30]}),
-        ({"RandomPosterize": {"bits": 2, "p": 1}}, {"RandomPosterize": {"p": 1, "bits": 2}}),
+        ({"RandomResize": {"min_size": 2, "max_size": 5}}, {"RandomResize": {"max_size": 5, "min_size": 2}}),
+        ({"AutoAugment": "cifar10"}, {"AutoAugment": {"policy": "AutoAugmentPolicy.CIFAR10"}}),
+        ({"TimmRandAugment": "rand-m9-inc1"}, {"TimmRandAugment": {"policy": "rand-inc1-m9"}}),
+        ({"RandomAutocontrast": 1}, {"RandomAutocontrast": {"p": 1, "deterministic": True}}),
+        ({"RandomShortestSize": 8}, {"RandomShortestSize": {"min_size": [8], "deterministic": True}}),
+        ("RandomZoomOut", {"RandomZoomOut": {"deterministic": False}}),
         ({"RandomApply": ["ToTensor"]}, {"RandomApply": {"p": 0.5, "transforms": [{"ToTensor": None}]}}),
     ],
 )
@@ -70,14 +79,20 @@ def test_nested_transforms_count_in_the_recipe():
         ({"RandomApply": ["Greyscale"]}, "RandomApply.transforms: .*Did you mean 'Grayscale'"),
         ({"Resize": {"sizes": 3}}, "transforms.Resize: unknown key 'sizes'. Did you mean 'size'"),
         ({"Views": {"transforms": [{"Pad": {"pading": 3}}]}}, "Did you mean 'padding'"),
-        (
-            {"RandomPosterize": {"bit": 3}},
-            "transforms.RandomPosterize: unknown key 'bit'. Did you mean 'bits'",
-        ),
-        ({"AutoAugment": {"policy": "cifar"}}, "Did you mean 'cifar10'"),
-        ({"RandomPerspective": {"interpolation": "bilnear"}}, "Did you mean 'bilinear'"),
-        ({"RandomPerspective": {"p": 2}}, "torchvision refuses"),
-        ("RandomPosterize", "bits"),
+        ({"JPEG": {"qualty": 3}}, "transforms.JPEG: unknown key 'qualty'. Did you mean 'quality'"),
+        ({"AugMix": {"interpolation": "bilnear"}}, "Did you mean 'bilinear'"),
+        ({"RandomInvert": {"p": 2}}, "torchvision refuses"),
+        ("JPEG", "quality"),
+        ({"AutoAugment": {"policy": "cifar"}}, "'cifar10'"),
+        ({"RandomEqualize": {"deterministic": True}}, "RandomEqualize: draws random numbers"),
+        ({"RandomZoomOut": {"side_range": [0.5, 2]}}, "start at 1"),
+        ({"TimmRandAugment": "augmix-m5"}, "policy: should be like 'rand-"),
+        ({"TimmRandAugment": "rand-m9-w0"}, "unknown section 'w0'"),
+        ({"TimmRandAugment": "rand-m9.5"}, "unknown section 'm9.5'.*whole number"),
+        ({"TimmRandAugment": "rand-tfour"}, "unknown section 'tfour'"),
+        ({"TimmRandAugment": "rand-m9-m5"}, "has m twice"),
+        ({"TimmRandAugment": "rand-t3aw-n15"}, "n of at most 14"),
+        ({"TimmRandAugment": {"policy": "rand", "interpolation": "box"}}, "bicubic or random"),
         ("MixUp", "training loop"),
         ("Resize", "'size' is missing"),
         ({"Resize": {"size": 8, "interpolation": "cubic"}}, "'bicubic'"),
@@ -112,6 +127,7 @@ def test_without_torchvision_the_message_says_how_to_get_it(monkeypatch):
 def test_built_in_transforms_need_no_torch_and_their_recipe_is_stable(tmp_path):
     entries = [
         {"Views": {"transforms": [{"RandomResizedCrop": 8}, {"RandomApply": [{"ColorJitter": 0.4}]}]}},
+        *({"TimmRandAugment": "rand"}, "AutoAugment", "RandomPerspective", "RandomPhotometricDistort"),
         *("RandAugment", "ToTensor", {"Normalize": {"mean": 0.5, "std": 0.5}}),
         *({"RandomRotation": 9}, {"Resize": 5}, "RandomErasing"),
     ]

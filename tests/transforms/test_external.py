@@ -5,7 +5,6 @@ import textwrap
 import numpy as np
 import pytest
 import torch
-from torchvision.transforms import v2
 
 from loader_client import RemoteDataset
 from loader_protocol.hashing import digest
@@ -70,23 +69,13 @@ def seeded_like_the_first_transform():
 
 AS_THEY_ARE = {
     "AugMix": {},
-    "AutoAugment": {},
-    "ElasticTransform": {"sigma": 2.0},
+    "ElasticTransform": {"sigma": 2.0, "interpolation": "bicubic", "fill": [1, 2, 3]},
     "Identity": {},
     "JPEG": {"quality": [5, 50]},
     "RGB": {},
-    "RandomAdjustSharpness": {"sharpness_factor": 2, "p": 1},
-    "RandomAutocontrast": {"p": 1},
     "RandomChannelPermutation": {},
-    "RandomEqualize": {"p": 1},
     "RandomInvert": {"p": 1},
-    "RandomPerspective": {"p": 1, "interpolation": "bicubic", "fill": [1, 2, 3]},
-    "RandomPhotometricDistort": {"p": 1},
-    "RandomPosterize": {"bits": 2, "p": 1},
     "RandomResize": {"min_size": 10, "max_size": 30},
-    "RandomShortestSize": {"min_size": [20, 30]},
-    "RandomZoomOut": {"p": 1},
-    "ScaleJitter": {"target_size": [30, 30]},
 }
 
 
@@ -99,17 +88,11 @@ def test_torchvision_names_run_as_they_are(name):
     assert torch.equal(ours, as_tensor(twins(entries)(IMAGE)))
 
 
-def test_enums_are_written_by_name():
-    for spelling in "cifar10", "AutoAugmentPolicy.CIFAR10":
-        [transform] = transforms_of({"AutoAugment": {"policy": spelling, "interpolation": "BILINEAR"}})
-        assert transform._transform.policy is v2.AutoAugmentPolicy.CIFAR10
-
-
 @pytest.mark.parametrize(
     "entries",
     [
         ["ToTensor", "GaussianNoise", FLIP, NORMALIZE],
-        ["ToTensor", NORMALIZE, {"RandomPerspective": {"p": 1}}, {"CenterCrop": {"size": 20}}],
+        ["ToTensor", NORMALIZE, {"ElasticTransform": {"sigma": 2.0}}, {"CenterCrop": {"size": 20}}],
         [{"FiveCrop": {"size": 16}}, "ToImage", {"ToDtype": {"dtype": "float32", "scale": True}}, NORMALIZE],
     ],
 )

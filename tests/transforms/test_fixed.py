@@ -148,6 +148,12 @@ def test_erasing_fills_its_rectangle(value):
     assert height * width and np.array_equal(applied(transform, IMAGE, draws), expected)
 
 
+@pytest.mark.parametrize("before", [["ToTensor"], ["ToTensor", {"Pad": {"padding": 0, "fill": 1}}]])
+def test_timms_fill_is_the_same_grey_on_floats(before):
+    policy = {"TimmRandAugment": "rand-n5-p1-m3-inc1-tweights"}
+    assert (delivered([*before, policy], IMAGE) * 255 - delivered([policy], IMAGE)).abs().mean() < 1
+
+
 EVERYTHING = [
     {"RandomRotation": {"degrees": 30, "expand": True, "interpolation": "bilinear"}},
     {"RandomAffine": {"degrees": 30, "interpolation": "bicubic"}},
@@ -155,6 +161,13 @@ EVERYTHING = [
     {"GaussianBlur": 23},
     {"RandAugment": {"num_ops": 30}},
     "TrivialAugmentWide",
+    "AutoAugment",
+    {"TimmRandAugment": {"policy": "rand-n20-mstd3", "interpolation": "random"}},
+    {"TimmRandAugment": "rand-t3a"},
+    {"RandomPerspective": {"distortion_scale": 1, "p": 1}},
+    {"RandomPhotometricDistort": {"p": 1}},
+    "RandomZoomOut",
+    {"ScaleJitter": 3},
     {"RandomGrayscale": 1},
     {"RandomSolarize": 128},
     {"RandomErasing": {"p": 1, "value": "random"}},

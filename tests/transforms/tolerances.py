@@ -5,13 +5,15 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 from PIL import Image
 from torchvision.transforms import v2
 
-from loader_server.transforms.policies import OPERATIONS
-from tests.transforms.reference import applied, difference, sample_of, transform_of, twin
+from loader_server.transforms.policies import BLENDS, MOVES, OPERATIONS
+from loader_server.transforms.timm_policy import USUAL
+from tests.transforms.reference import applied, difference, sample_of, timm_twin, transform_of, twin
 
 F = v2.functional
 
@@ -129,12 +131,76 @@ def operations(*names):
     return pairs
 
 
+def timm_operations(kind, *names):
+    def pairs(image, random):
+        for name in names:
+            policy = f"rand-n1-p1-m{random.integers(1, 13)}-mmax12-inc{random.integers(2)}"
+            if name not in USUAL:
+                policy += "-t3a"
+            [theirs] = (op for op in timm_twin(policy, interpolation=kind).ops if plain_name(op) == name)
+            theirs.kwargs["fillcolor"] = theirs.kwargs["fillcolor"][: len(image.getbands())]
+            transform, sign = (
+                transform_of("TimmRandAugment", policy=policy, interpolation=kind),
+                random.random(),
+            )
+            with (
+                mock.patch.object(type(transform), "_names", return_value=[name]),
+                mock.patch("random.random", return_value=1 - sign),
+            ):
+                # A positive shift goes left in timm. Either sign is as likely.
+                draws = [0, 0, 0, 1 - sign if name.startswith("Translate") else sign, 0]
+                pair = applied(transform, image, draws), theirs(image)
+            yield pair
+
+    return pairs
+
+
+def plain_name(operation):
+    return operation.name.removesuffix("Increasing").removesuffix("Rel")
+
+
+def perspective(kind):
+    def pairs(image, random):
+        for fill in 0, [9, 99, 199][: len(image.getbands())]:
+            transform = transform_of("RandomPerspective", p=1, interpolation=kind, fill=fill)
+            draws = random.random(transform.draws).tolist()
+            before, after = transform.corners(image.height, image.width, draws[1:])
+            theirs = F.perspective(image, before.tolist(), after.tolist(), v2.InterpolationMode(kind), fill)
+            yield applied(transform, image, draws), theirs
+
+    return pairs
+
+
+def photometric(image, random):
+    values = dict(
+        zip(
+            ("brightness", "contrast", "saturation", "hue"),
+            random.uniform((0.8, 0.5, 0.5, -0.05), (1.2, 1.5, 1.5, 0.05)),
+            strict=True,
+        )
+    )
+    transform = transform_of("RandomPhotometricDistort", p=1, **{name: [v, v] for name, v in values.items()})
+    for first in False, True:
+        factors = {f"{name}_factor": value for name, value in values.items()} | {"contrast_before": first}
+        factors["channel_permutation"] = [1, 2, 0] if image.mode == "RGB" else None
+        ours = applied(transform, image, [0] * 8 + [0.9 - first * 0.9, 0, 3.5 / 6])
+        yield ours, v2.RandomPhotometricDistort().transform(image, factors)
+
+
 EXACT = fixed(
     ("RandomHorizontalFlip", {"p": 1}),
     ("RandomVerticalFlip", {"p": 1}),
     ("CenterCrop", {"size": [33, 901]}),
     ("Pad", {"padding": [1, 2, 3, 4], "fill": 7}),
     ("RandomSolarize", {"threshold": 128, "p": 1}),
+)
+TABLES = fixed(
+    ("RandomAutocontrast", {"p": 1}), ("RandomEqualize", {"p": 1}), ("RandomPosterize", {"bits": 3, "p": 1})
+)
+SHARPER = fixed(*(("RandomAdjustSharpness", {"sharpness_factor": factor, "p": 1}) for factor in (0, 0.4, 2)))
+SCALING = fixed(
+    ("ScaleJitter", {"target_size": [130, 90], "scale_range": [0.77, 0.77]}),
+    ("RandomShortestSize", {"min_size": 111, "max_size": 140}),
 )
 GREY = fixed(("Grayscale", {}), ("Grayscale", {"num_output_channels": 3}), ("RandomGrayscale", {"p": 1}))
 
@@ -146,6 +212,7 @@ ROWS = {
     "Resize, RandomResizedCrop: nearest, box, hamming": Row(
         resizing("nearest", "nearest-exact", "box", "hamming"), 0, 0
     ),
+    "ScaleJitter, RandomShortestSize": Row(SCALING, 2, 0.3),
     "Resize with antialias: false, against tensors": Row(aliased, 1, 0.2),
     "Grayscale, RandomGrayscale": Row(GREY, 1, 0.01),
     "ColorJitter: brightness, contrast, saturation": Row(
@@ -153,15 +220,26 @@ ROWS = {
     ),
     "ColorJitter: hue": Row(jitter("hue"), 1, 0.01),
     "ColorJitter: all four": Row(jitter("brightness", "contrast", "saturation", "hue"), 7, 0.2, 0.002),
+    "RandomPhotometricDistort": Row(photometric, 7, 0.2, 0.002),
+    "RandomAutocontrast, RandomEqualize, RandomPosterize": Row(TABLES, 1, 0.02),
+    "RandomAdjustSharpness": Row(SHARPER, 1, 0.1),
     "GaussianBlur": Row(blur, 1, 0.05),
     "RandomRotation, RandomAffine: nearest": Row(warping("nearest"), 0, 0.2, 0.01),
     "RandomRotation, RandomAffine: bilinear": Row(warping("bilinear"), 1, 0.6, 0.001),
     "RandomRotation, RandomAffine: bicubic": Row(warping("bicubic"), 8, 1.5, 0.005),
-    "RandAugment, TrivialAugmentWide: shear, shift, turn": Row(operations(*OPERATIONS[1:6]), 0, 0.2, 0.01),
-    "RandAugment, TrivialAugmentWide: blends": Row(operations(*OPERATIONS[6:10]), 1, 0.1),
-    "RandAugment, TrivialAugmentWide: the others": Row(
-        operations("Identity", *OPERATIONS[10:]), 0, 0.1, 0.002
+    "RandomPerspective: nearest": Row(perspective("nearest"), 0, 0.2, 0.01),
+    "RandomPerspective: bilinear": Row(perspective("bilinear"), 1, 0.6, 0.001),
+    "RandomPerspective: bicubic": Row(perspective("bicubic"), 8, 1.5, 0.005),
+    "torchvision's policies: shear, shift, turn": Row(operations(*MOVES), 0, 0.2, 0.01),
+    "torchvision's policies: blends": Row(operations(*BLENDS), 1, 0.1),
+    "torchvision's policies: the others": Row(operations("Identity", *OPERATIONS[10:]), 0, 0.1, 0.002),
+    "TimmRandAugment: shear, shift, turn; bilinear": Row(timm_operations("bilinear", *MOVES), 1, 0.6, 0.001),
+    "TimmRandAugment: shear, shift; bicubic": Row(timm_operations("bicubic", *MOVES[:4]), 2, 0.2, 0.005),
+    "TimmRandAugment: turn; bicubic": Row(timm_operations("bicubic", "Rotate"), 8, 1.5, 0.005),
+    "TimmRandAugment: blends, blur": Row(
+        timm_operations("bilinear", *BLENDS, "Desaturate", "GaussianBlur"), 2, 0.1
     ),
+    "TimmRandAugment: the others": Row(timm_operations("bilinear", *USUAL[9:]), 1, 0.02),
 }
 
 
