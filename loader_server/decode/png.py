@@ -43,9 +43,8 @@ def without_large_chunks(data: bytes) -> bytes:
 
 
 def _unpacks_too_large(kind: bytes, body: bytes) -> bool:
-    packed = body.partition(b"\0")[2][
-        1:
-    ]  # After the name, a byte for the method, or for whether it is packed.
+    # After the name comes a byte for the method, or for whether it is packed.
+    packed = body.partition(b"\0")[2][1:]
     if kind == b"iTXt":
         packed = packed[1:].split(b"\0", 2)[-1]
     unpacker = zlib.decompressobj()

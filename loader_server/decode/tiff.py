@@ -1,6 +1,5 @@
 """What a TIFF holds besides one picture: further bands and pages, and numbers that Pillow does not read."""
 
-import io
 import struct
 import warnings
 from typing import NamedTuple
@@ -9,6 +8,7 @@ from PIL import ExifTags
 from PIL import TiffImagePlugin as tags
 
 from loader_server.decode.orientation import read_orientation
+from loader_server.decode.whole import InMemory
 
 _MAX_PAGES = 1000
 _SUBFILE_TYPE, _IS_REDUCED_OR_MASK = 254, 0b101
@@ -67,7 +67,7 @@ def _layout(data: bytes) -> Layout:
 
 
 def _directories(data: bytes) -> list[tags.ImageFileDirectory_v2]:
-    header, file = data[: 16 if data[2] == 43 else 8], io.BytesIO(data)
+    header, file = data[: 16 if data[2] == 43 else 8], InMemory(data)
     found: dict[int, tags.ImageFileDirectory_v2] = {}
     offset = tags.ImageFileDirectory_v2(header).next
     while offset and offset not in found and offset < len(data) and len(found) < _MAX_PAGES:

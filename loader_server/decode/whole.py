@@ -13,6 +13,7 @@ from PIL import Image, ImageFile, UnidentifiedImageError
 
 from loader_server.decode.extensions import missing_decoder
 from loader_server.decode.png import decode_png
+from loader_server.decode.uncompressed import read_uncompressed
 from loader_server.errors import BadSample
 from loader_server.sample.reader import Pixels
 
@@ -25,6 +26,13 @@ _BRANDS = {
 }
 _JPEG_XL = (b"\xff\x0a", b"\0\0\0\x0cJXL ")
 _TO_RGB = {"L": cv2.COLOR_GRAY2RGB, "RGBA": cv2.COLOR_RGBA2RGB}
+
+
+class InMemory(io.BytesIO):
+    """Pillow asks a file for its buffer to learn its length, and `BytesIO` would then copy it all."""
+
+    def getbuffer(self) -> memoryview:
+        return memoryview(self.getvalue())
 
 
 @contextlib.contextmanager
@@ -51,10 +59,10 @@ def open_image(data: bytes) -> Image.Image:
         raise BadSample("is empty")
     with warnings.catch_warnings(action="ignore"):
         with contextlib.suppress(UnidentifiedImageError):
-            return Image.open(io.BytesIO(data), formats=_COMMON)
+            return Image.open(InMemory(data), formats=_COMMON)
         Image.init()
         with contextlib.suppress(UnidentifiedImageError):
-            return Image.open(io.BytesIO(data), formats=[name for name in Image.ID if name not in _NEVER])
+            return Image.open(InMemory(data), formats=[name for name in Image.ID if name not in _NEVER])
         return _open_other(data)
 
 
@@ -87,7 +95,8 @@ def decode_whole(data: bytes, shrink: int = 1) -> Pixels:
 
 def stored_values(image: Image.Image, data: bytes) -> NDArray[Any]:
     """`np.asarray(image)`, for an image that was opened from these bytes."""
-    return np.asarray(image) if (values := decode_png(data)) is None else values
+    values = decode_png(data) if image.format == "PNG" else read_uncompressed(image, data)
+    return np.asarray(image) if values is None else values
 
 
 def to_rgb(image: Image.Image, data: bytes) -> Pixels:

@@ -11,7 +11,7 @@ from loader_server.config.model import DatasetConfig
 from loader_server.decode.extensions import JPEG
 from loader_server.decode.formats import Conversion, Converted, open_reader
 from loader_server.decode.tones import LowContrast, NeedsBackground, NeedsRange, Span, Unsettled
-from loader_server.errors import BadSample, ServerError
+from loader_server.errors import ServerError
 from loader_server.runtime.subprocesses import run_in_subprocess
 from loader_server.sample.image import LazyImage
 from loader_server.sample.reader import ImageReader
@@ -79,17 +79,6 @@ class Survey:
 def spread(size: int, count: int) -> list[int]:
     """Not at even steps, which could keep time with a pattern in the files."""
     return sorted(np.random.default_rng(0).choice(size, min(size, count), replace=False).tolist())
-
-
-def needed_keys(files: Iterable[bytes]) -> dict[str, Any]:
-    """The `range` and `background` that a dataset of these image files needs. Mostly there are none."""
-    survey = Survey(DatasetConfig(source={}))
-    for data in files:
-        try:
-            survey.open("", data)
-        except BadSample:
-            continue
-    return survey.keys()
 
 
 def check_images(source: Source, options: DatasetConfig) -> None:

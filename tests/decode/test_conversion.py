@@ -12,7 +12,6 @@ from loader_server.decode.extensions import missing_decoder
 from loader_server.decode.formats import Conversion, open_reader
 from loader_server.errors import BadSample, ServerError
 from loader_server.pipeline.results import Failure
-from loader_server.pipeline.survey import needed_keys
 from tests.kit import InProcess, encoded, folder_dataset, picture
 
 RAMP = np.linspace(0, 1, 40 * 64).reshape(40, 64)
@@ -74,7 +73,6 @@ def test_narrow_data_in_a_16_bit_file_needs_a_range(extension, shape, limits):
     with pytest.raises(BadSample, match=rf"`range: \[{limits[0]}, {limits[1]}\]`"):
         decode(data)
     assert near(decode(data, range=limits), shape)
-    assert needed_keys([data, b"junk"]) == {"range": list(limits)}
 
 
 @pytest.mark.parametrize("extension", [".png", ".tif", ".pnm"])

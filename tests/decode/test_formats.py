@@ -1,11 +1,15 @@
 import io
+import random
 import struct
+import warnings
 
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from loader_server.decode.formats import open_reader
+from loader_server.decode.formats import open_reader, open_sized
+from loader_server.decode.uncompressed import read_uncompressed
+from loader_server.decode.whole import decoding, open_image
 from loader_server.errors import BadSample
 from tests.kit import REAL_DATA, encoded, needs_real_data, picture
 
@@ -50,6 +54,27 @@ def with_orientation(value):
 def test_every_format_becomes_the_rgb_that_pillow_gives(format, mode, options, size):
     data = encoded(picture(*size).convert(mode), format, **options)
     assert np.array_equal(decode(data), by_pillow(data))
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+@pytest.mark.parametrize(
+    ("format", "options"), [("BMP", {}), ("PPM", {}), ("TIFF", {}), ("TIFF", {"tiffinfo": {278: 3}})]
+)
+def test_uncompressed_pixels_are_pillows_or_are_left_to_it(format, options, mode):
+    draw = random.Random(0)
+    for width in range(5, 9):  # A BMP pads its rows to four bytes.
+        clean = encoded(picture(10, width).convert(mode), format, **options)
+        assert np.array_equal(read_uncompressed(open_image(clean), clean), Image.open(io.BytesIO(clean)))
+        for _ in range(100):
+            data = bytearray(clean[: draw.choice([None, None, -1])])
+            data[draw.randrange(min(len(data), 180))] = draw.choice([0, 1, 2, 3, 8, 255])
+            try:
+                with decoding():
+                    pixels = read_uncompressed(open_sized(bytes(data), 10**4), bytes(data))
+            except BadSample:
+                continue
+            with warnings.catch_warnings(action="ignore"):
+                assert pixels is None or np.array_equal(pixels, Image.open(io.BytesIO(data)))
 
 
 @pytest.mark.parametrize("format", ["PNG", "TIFF", "PPM"])
