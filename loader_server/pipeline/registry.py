@@ -36,6 +36,7 @@ from loader_server.sources.base import Context, Source
 from loader_server.sources.labels.classes import check_splits
 from loader_server.sources.python import PythonSpec
 from loader_server.sources.storage.listing import is_image
+from loader_server.sources.storage.urls import redact
 from loader_server.sources.table import parse_source
 from loader_server.sources.versions import FileVersions
 from loader_server.transforms.chain import Chain
@@ -230,7 +231,7 @@ def _blaming(name: str) -> Iterator[None]:
     except ServerError as error:
         if str(error).startswith("datasets."):
             raise
-        raise ServerError(f"datasets.{name}: {error}") from None
+        raise ServerError(redact(f"datasets.{name}: {error}")) from None
 
 
 def _is_hidden(path: Path, base: Path) -> bool:

@@ -14,7 +14,7 @@ from loader_server.sources.base import EncodedSource
 from loader_server.sources.names import Names
 from loader_server.sources.storage.remote_files import IN_FLIGHT, RemoteFiles
 from loader_server.sources.storage.storage import Entry, Storage, each, import_driver
-from loader_server.sources.storage.urls import is_url, redact
+from loader_server.sources.storage.urls import is_url
 
 _SPOT_CHECKS = 32
 
@@ -93,7 +93,7 @@ class FileSource(EncodedSource):
         for path, error in zip(paths, found, strict=True):
             if not sizes and is_url(path) and isinstance(error, OSError) and error.errno != errno.ENOENT:
                 raise ServerError(
-                    f"cannot read {redact(path)}, or any other file that was tried: {error.strerror}. "
+                    f"cannot read {path}, or any other file that was tried: {error.strerror}. "
                     "Check the storage and the credentials."
                 )
         return sizes

@@ -25,7 +25,7 @@ from loader_server.sources.labels.column import Labels
 from loader_server.sources.names import Names
 from loader_server.sources.rows import RowError, Rows
 from loader_server.sources.storage.listing import is_image
-from loader_server.sources.storage.urls import is_url
+from loader_server.sources.storage.urls import is_url, redact
 
 
 @dataclass
@@ -121,7 +121,7 @@ class ManifestSpec(FieldsSpec):
         try:
             with io.TextIOWrapper(self.storage().open(path), "utf-8-sig", newline="") as file:
                 rows = self._rows(file)
-                index = self._index(rows, Progress(path, "rows"))
+                index = self._index(rows, Progress(redact(path), "rows"))
                 index.comments = rows.comments
         except RowError as error:
             raise ServerError(f"{path}, line {rows.line}: {error}") from None

@@ -111,9 +111,7 @@ class PythonSource(Source):
         return self._dataset[index]
 
     def splitter(self, max_pixels: int) -> Callable[[Sample], Sample]:
-        from loader_server.sources.parts import (
-            take_apart,
-        )  # It imports torch, which other sources do without.
+        from loader_server.sources.parts import take_apart  # Other sources do without its torch.
 
         return lambda sample: take_apart(sample.fields["value"].output(), self.parts, max_pixels)
 

@@ -103,7 +103,9 @@ def test_annotations_are_counted_and_odd_data_is_questioned(tmp_path):
         "val": {"type": "image_folder", "root": "val"},
         "masks": {"type": "segmentation", "images": "val/3", "masks": "masks", "classes": ["sky", "bird"]},
         "boxes": {"type": "coco", "images": "train", "annotations": "a.json", "keypoints": True},
+        "tags": {"type": "manifest", "path": "tags.csv", "fields": {"image": "image", "tags": "multi_hot"}},
     }
+    (tmp_path / "tags.csv").write_text("image,tags\nmasks/own.png,['x' 'y' 'y']\nmasks/own.png,y\n")
     done = check(tmp_path, {"datasets": {name: {"source": source} for name, source in sources.items()}})
     assert done.returncode == 0, done.stderr
     assert "train: left out .jxl files (convert them" in done.stderr
@@ -117,6 +119,7 @@ def test_annotations_are_counted_and_odd_data_is_questioned(tmp_path):
         "3  cat, in 2 images, with 6 keypoints",
         "0  dog, in 0 images",
         "images with no object: 1",
+        "1  x\n    2  y\n",
     ):
         assert text in done.stdout
     assert re.search(

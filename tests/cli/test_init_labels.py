@@ -255,6 +255,15 @@ def test_each_image_gets_its_labels(layout):
     assert served() == expected and "\x1b" not in result.output
 
 
+def test_a_split_with_one_image_of_each_class_has_no_captions():
+    birds = [f"{colour} {kind}" for colour in ("red", "grey", "blue") for kind in ("owl", "tit", "jay")]
+    for split, names in ("train", birds * 2), ("val", birds):
+        photos(*(f"images/{split}{n}.jpg" for n in range(len(names))))
+        write(f"{split}.csv", "file,label\n" + "".join(f"{split}{n}.jpg,{b}\n" for n, b in enumerate(names)))
+    call("init", "d")
+    assert [len(data.source.classes) for _, data in opened()] == [9, 9]
+
+
 def test_conclusions_are_written_and_a_sample_is_shown():
     for number in range(11):
         write(f"{number}/{number}.png", np.linspace(0, 4095, 24 * 32).reshape(24, 32).astype(np.uint16))

@@ -148,6 +148,13 @@ def test_a_fault_is_named(manifest, text, message):
         manifest(text)
 
 
+def test_more_labels_than_are_shared(manifest, monkeypatch):
+    monkeypatch.setattr("loader_server.sources.labels.column._MOST_SHARED", 2)
+    assert manifest(labelled(*"dcbdabca")).labels.tolist() == [3, 2, 1, 3, 0, 1, 2, 0]
+    with pytest.raises(ServerError, match="line 6: the label is missing"):
+        manifest(labelled(1, 1, 2, 3, "", ""))
+
+
 def test_val_keeps_the_numbers_of_the_training_list_beside_it(manifest, tmp_path):
     (tmp_path / "train.csv").write_text(labelled("ant", "bee", "cat"))
     assert manifest(labelled("cat", "ant"), "val.csv").labels.tolist() == [2, 0]

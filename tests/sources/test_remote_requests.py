@@ -197,6 +197,15 @@ def test_the_start_outlasts_a_busy_server_and_names_a_refusal(store, opened, tmp
         opened(data={"type": "manifest", "path": "all.csv"})
 
 
+@pytest.mark.parametrize("keys", [{"type": "manifest", "path": "URL"}, {"type": "tar", "shards": "URL"},
+                                  {"type": "coco", "images": ".", "annotations": "URL"}])  # fmt: skip
+def test_a_faulty_file_is_named_without_its_signature(store, opened, keys):
+    store.files["list.tar"], url = b"path,label\n,\n,x\n", f"{store.url}/data/list.tar?Signature=hush"
+    with pytest.raises(ServerError, match=r"list\.tar\?Signature=\*\*\*") as raised:
+        opened(data={key: value.replace("URL", url) for key, value in keys.items()})
+    assert "hush" not in str(raised.value)
+
+
 def test_listed_names_are_those_of_the_same_folder_on_disk(store, opened, files):
     names = [
         f"set/{a}/{b}.png" for a in ("a b", "a!", "C#", "é", "z", "5%41") for b in ("é", "z", "x/y z", "%41?")

@@ -1,7 +1,10 @@
+import io
 import json
 import os
+import random
 import shutil
 import subprocess
+import tarfile
 from pathlib import Path
 
 import pyarrow as pa
@@ -11,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loader_server.errors import ServerError
+from loader_server.sources.shards.members import opened_tar
 from loader_server.sources.shards.tar import TarSpec
 from tests.kit import REAL_DATA, InProcess, needs_real_data
 
@@ -122,6 +126,21 @@ def test_a_damaged_header_is_not_the_end(opened, shard):
         file.write(b"damage")
     with pytest.raises(ServerError, match="no valid header at byte 2,048"):
         opened(data=tar("a.tar"))
+
+
+@pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_members_are_where_tarfile_finds_them(format):
+    draw, file = random.Random(format), io.BytesIO()
+    with tarfile.open(fileobj=file, mode="w", format=format, encoding="utf-8") as written:
+        for _ in range(100):
+            parts = ("".join(draw.choices("abé \udce9", k=draw.choice([1, 20, 45]))) for _ in range(2))
+            member = tarfile.TarInfo(draw.choice(["/".join(parts), "x" * 100]))
+            member.size, member.mtime = draw.choice([0, 1, 512, 513]), draw.choice([1, 1.5])
+            written.addfile(member, io.BytesIO(bytes(member.size)))
+    with opened_tar(io.BytesIO(file.getvalue())) as ours:
+        found = [(each.name, each.offset_data, each.size) for each in ours]
+    with tarfile.open(fileobj=io.BytesIO(file.getvalue()), encoding="utf-8") as theirs:
+        assert found == [(each.name, each.offset_data, each.size) for each in theirs]
 
 
 def test_a_shard_that_changes_under_the_server_is_not_read(opened, shard):

@@ -22,6 +22,8 @@ from loader_server.pipeline.pipeline import Pipeline
 from loader_server.pipeline.results import Failure
 from loader_server.sample.field import Planes
 from loader_server.sample.reader import ImageReader
+from loader_server.sources.fields.columns import MultiHot
+from loader_server.sources.fields.source import FieldsSource
 from loader_server.sources.storage.urls import redact
 from loader_server.workers.executor import Executor
 
@@ -71,11 +73,14 @@ def audit(executor: Executor, name: str, advance: Callable[[], None]) -> Finding
     return findings
 
 
-def class_counts(dataset: Pipeline) -> dict[str, int]:
+def class_counts(dataset: Pipeline) -> list[tuple[str, int]]:
     """How many samples have each class. Empty unless they have one each, or a row of 0 and 1."""
     source = dataset.source
+    if isinstance(source, FieldsSource) and isinstance(source.target, MultiHot):  # Its rows may be very long.
+        totals = np.bincount(source.target.labels, minlength=len(source.classes))
+        return list(zip(source.classes, totals.tolist(), strict=True))
     if (target := source.lists().get("targets")) is None:
-        return {}
+        return []
     counts: Counter[int] = Counter()
     for label in map(target, range(source.size)):
         if isinstance(label, int):
@@ -83,9 +88,9 @@ def class_counts(dataset: Pipeline) -> dict[str, int]:
         elif isinstance(label, list) and source.classes and all(each in (0, 1) for each in label):
             counts.update(number for number, each in enumerate(label) if each)
         else:
-            return {}
-    named = {name: counts[label] for label, name in enumerate(source.classes)}
-    return named or {str(label): counts[label] for label in sorted(counts)}
+            return []
+    named = [(name, counts[label]) for label, name in enumerate(source.classes)]
+    return named or [(str(label), counts[label]) for label in sorted(counts)]
 
 
 def class_names(dataset: Pipeline) -> list[str]:

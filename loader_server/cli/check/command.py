@@ -57,7 +57,7 @@ def _report(
 ) -> Iterator[str]:
     counts, classes = executor.call(name, class_counts), executor.call(name, class_names)
     if counts:
-        yield from _table(f"classes: {len(counts):,}", [(n, text) for text, n in counts.items()], everything)
+        yield from _table(f"classes: {len(counts):,}", [(n, text) for text, n in counts], everything)
     for field, tally in findings.tallies.items():
         yield from _annotations(field, tally, [] if counts else classes, everything)
     yield from _sizes(findings)
@@ -97,10 +97,8 @@ def _annotations(field: str, tally: Tally, classes: list[str], everything: bool)
 def _table(title: str, rows: list[tuple[int, str]], everything: bool) -> Iterator[str]:
     if len(rows) > _CLASSES_SHOWN and not everything:
         ranked, half = sorted(rows, key=lambda row: -row[0]), _CLASSES_SHOWN // 2
-        rows, title = (
-            ranked[:half] + ranked[-half:],
-            f"{title}, of which the {half} largest and {half} smallest",
-        )
+        rows = ranked[:half] + ranked[-half:]
+        title += f", of which the {half} largest and {half} smallest"
     yield title
     width = max((len(f"{count:,}") for count, _ in rows), default=0)
     yield from (f"  {count:>{width},}  {text}" for count, text in rows)

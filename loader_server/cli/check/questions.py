@@ -14,8 +14,8 @@ _NUMBERED = re.compile(r"(\D*)(\d{1,18})(\D*)")
 _LISTED = 12
 
 
-def about_dataset(findings: Findings, counts: Mapping[str, int], options: DatasetConfig) -> Iterator[str]:
-    present = [name for name, count in counts.items() if count]
+def about_dataset(findings: Findings, counts: list[tuple[str, int]], options: DatasetConfig) -> Iterator[str]:
+    present = [name for name, count in counts if count]
     if len(present) == 1 and findings.size > 1:
         yield (
             f"Every sample has the class {present[0]!r}. Is that meant? Check where the labels come from, or "
@@ -28,7 +28,7 @@ def about_dataset(findings: Findings, counts: Mapping[str, int], options: Datase
         elif not tally.items:
             yield "No image has an object. Is that meant?"
     if options.source.get("classes") is None:
-        yield from _about_order(list(counts))
+        yield from _about_order([name for name, _ in counts])
     if findings.dull:
         yield (
             f"{findings.dull:,} of the files of more than 8 bits arrive nearly black or flat. Are they just dark? "

@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from loader_server.sources.labels.column import as_number
+from loader_server.sources.labels.column import are_captions, as_number
 from loader_server.sources.rows import LABEL_COLUMNS
 
 Fields = dict[str, dict[str, Any]]
+
+HAS_PLACES = "boxes or outlines, which are read only from COCO and YOLO files"
 
 _TEXT = re.compile(r"caption|text|txt|prompt|sentence|description|comment|title", re.IGNORECASE)
 _PLACES = re.compile(
@@ -72,9 +74,8 @@ def field_of(name: str, values: Sequence[Any]) -> dict[str, Any]:
     if all(as_number(text) is not None for text in distinct):
         is_whole = all(isinstance(as_number(text), int) for text in distinct)
         return {"as": "float" if not is_whole else "class" if is_label else "int"}
-    is_unique = len(distinct) > 0.9 * len(texts)
-    words = sum(len(text.split()) for text in distinct) / len(distinct)
-    return {"as": "text" if is_unique and (words >= 3 or (len(texts) > 20 and not is_label)) else "class"}
+    is_ids = not is_label and len(texts) > 20 and len(distinct) > 0.9 * len(texts)
+    return {"as": "text" if is_ids or are_captions(distinct, len(texts)) else "class"}
 
 
 def _separator(cells: set[str], is_plural: bool) -> str | None:
@@ -88,9 +89,8 @@ def _separator(cells: set[str], is_plural: bool) -> str | None:
         is_numbers = separator != "," and all(word.isdigit() for word in joined)
         shared = is_short and (bool(alone) or max(joined.values(), default=0) > 1 or separator != ",")
         stand_alone = 2 * len(alone) + is_plural > len(joined)
-        is_reordered = len(set(map(frozenset, rows))) < len(set(map(tuple, rows))) and len(joined) <= len(
-            cells
-        )
+        orders, sets = set(map(tuple, rows)), set(map(frozenset, rows))
+        is_reordered = len(sets) < len(orders) and len(joined) <= len(cells)
         if joined and (stand_alone or is_reordered or is_numbers or shared or (recur and len(joined) < 100)):
             return separator
     return None

@@ -53,11 +53,8 @@ def command(folder: Path, path: Path, skipped: tuple[str, ...]) -> None:
         for each in written:
             each.unlink()
         raise
-    for line in (
-        f"Wrote {', '.join(str(path.with_name(each.name)) for each in reversed(written))}",
-        *lines,
-        "",
-    ):
+    say(f"Wrote {', '.join(str(path.with_name(each.name)) for each in reversed(written))}")
+    for line in (*lines, ""):
         say(line)
     for what, files in inventory.unused.items():
         say(f"Not used ({what}): {_examples(files)}")

@@ -41,13 +41,8 @@ def draft(inventory: Inventory, options: dict[str, Any], path: Path, on_trial: b
         source = dict(dataset.source)
         if on_trial and dataset.shard:
             source["shards" if "shards" in source else "files"] = dataset.shard
-        kind = (
-            "boxes"
-            if source["type"] in ("coco", "yolo")
-            else "fields"
-            if "fields" in source
-            else source["type"]
-        )
+        kind = "fields" if "fields" in source else source["type"]
+        kind = "boxes" if kind in ("coco", "yolo") else kind
         lines += [f"  {name}:" + (f"  # {_GIVES[kind]}" if kind in _GIVES else ""), "    source:"]
         fields = source.pop("fields", {})
         lines += [f"      {_entry(key, value, path.parent)}" for key, value in source.items()]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from loader_server.cli.init.columns import Fields, field_of, marks_places
+from loader_server.cli.init.columns import HAS_PLACES, Fields, field_of, marks_places
 from loader_server.cli.init.inventory import (
     Dataset,
     Inventory,
@@ -203,7 +203,7 @@ def _fields_beside(inventory: Inventory, images: list[str]) -> tuple[Fields, lis
             continue
         field = field_in_files(ending, [inventory.text(file) for file in few(files, 50)])
         if field is None:
-            inventory.refuse("boxes or outlines, which are read only from COCO and YOLO files", files)
+            inventory.refuse(HAS_PLACES, files)
             continue
         field |= {"default": ""} if len(files) < len(images) and field["as"] != "class" else {}
         name = "text" if field["as"] == "text" and "text" not in fields else ending

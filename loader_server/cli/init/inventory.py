@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from loader_server.pipeline.survey import spread
 from loader_server.runtime.logs import Progress
 from loader_server.sources.labels.splits import role
-from loader_server.sources.storage.listing import is_image, listing_errors
+from loader_server.sources.storage.listing import is_image, leads_back, listing_errors
 from loader_server.sources.storage.selection import is_junk
 
 T = TypeVar("T")
@@ -85,20 +85,16 @@ class Inventory:
 def walk(top: Path) -> Iterator[str]:
     """A hidden folder counts as one file."""
     progress = Progress(str(top), "files")
-    pending = [("", [os.path.realpath(top)])]
+    pending = [("", [str(top)])]
     while pending:
         folder, above = pending.pop()
-        with listing_errors(str(top / folder)), os.scandir(top / folder) as entries:
+        with listing_errors(above[-1]), os.scandir(above[-1]) as entries:
             for entry in entries:
                 if is_junk(entry.name) or entry.is_file():
                     progress.add()
                     yield folder + entry.name
-                elif entry.is_dir():
-                    real = os.path.realpath(entry)
-                    if not any(
-                        f"{path}/".startswith(f"{real}/") for path in above
-                    ):  # Or a link leads back up.
-                        pending.append((f"{folder}{entry.name}/", [*above, real]))
+                elif entry.is_dir() and not leads_back(entry.path, above):
+                    pending.append((f"{folder}{entry.name}/", [*above, entry.path]))
 
 
 def parent(file: str) -> str:

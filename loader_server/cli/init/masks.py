@@ -136,13 +136,13 @@ def find_masks(inventory: Inventory, looks: Looks) -> None:
         masks = {pair.image: pair.mask for pair in best}
         for kind, rank in zip(kinds, ranks, strict=True):
             others = {pair.image: pair.mask for pair in kind}
-            if (
-                kind is not best and not masks.keys() & others.keys()
-            ):  # Such as those of another class folder.
+            if kind is best:
+                continue
+            if masks.keys().isdisjoint(others):  # Such as those of another class folder.
                 best, masks = best + kind, masks | others
-            elif kind is not best and (rank[:2] > min(ranks)[:2] or _is_finer(others, masks, looks)):
+            elif rank[:2] > min(ranks)[:2] or _is_finer(others, masks, looks):
                 inventory.pass_over("other forms of the masks", others.values())
-            elif kind is not best:
+            else:
                 inventory.refuse("a second set of masks for the same images", others.values())
         _add(inventory, name, best, looks)
     if pairs:

@@ -119,14 +119,13 @@ def find_yolo(inventory: Inventory) -> None:
         written = (text for file in few(files, 50) if (text := inventory.text(file, 1 << 16).strip()))
         if (first := next(written, None)) is None or _YOLO_LINE.search(first):
             votes = Counter(parent(image) for file in files for image in inventory.by_stem[stem(file)])
-            tied = [each for each, count in votes.items() if count == max(votes.values())]
+            most = max(votes.values())
+            tied = [each for each, count in votes.items() if count == most]
             pairs.append((max(tied, key=lambda each: nearness(folder, each)), files))
     images = inventory.images()
     for name, group in grouped(pairs, lambda pair: split_of(pair[0]) or "train").items():
-        root, files = (
-            common_folder(f"{folder}/" for folder, _ in group),
-            [f for _, each in group for f in each],
-        )
+        root = common_folder(f"{folder}/" for folder, _ in group)
+        files = [file for _, each in group for file in each]
         labels, own = common_folder(files), [image for image in images if is_below(image, root)]
         contents = [inventory.text(file).encode() for file in few(files, 50)]
         if not own or not any(map(bytes.strip, contents)):
@@ -149,9 +148,8 @@ def find_yolo(inventory: Inventory) -> None:
                 inventory.remarks.append("The label files hold polygons, which `masks: true` would serve.")
         inventory.add(name, Dataset(source, own), files)
         strays = [
-            f for f in inventory.ending_in(".txt") if is_below(f, labels) and f not in inventory.by_stem
+            f for f in inventory.ending_in(".txt") if is_below(f, labels) and stem(f) not in inventory.by_stem
         ]
-        strays = [file for file in strays if stem(file) not in inventory.by_stem]
         if len(strays) < len(files):
             inventory.pass_over(
                 "label files that have no image", (f for f in strays if _YOLO_LINE.search(inventory.text(f)))

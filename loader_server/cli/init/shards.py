@@ -10,7 +10,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from loader_server.cli.init.columns import Fields, fields_of, label_keys, marks_places
+from loader_server.cli.init.columns import HAS_PLACES, Fields, fields_of, label_keys, marks_places
 from loader_server.cli.init.folders import field_in_files
 from loader_server.cli.init.inventory import (
     Dataset,
@@ -120,9 +120,8 @@ def _tar_keys(path: Path) -> dict[str, Any]:
     except _DAMAGE as error:
         raise ServerError(f"it cannot be read: {error}") from None
     samples = list(grouped(members, _key).values())
-    samples = (
-        samples[:-1] if len(members) == _PEEK and len(samples) > 1 else samples
-    )  # The last may be cut short.
+    if len(members) == _PEEK and len(samples) > 1:
+        samples.pop()  # It may be cut short.
     samples = [sample for sample in samples if any(map(is_image, sample))]
     if not samples:
         raise ServerError("it holds no images")
@@ -133,10 +132,8 @@ def _tar_keys(path: Path) -> dict[str, Any]:
     )
     images = [ending for ending in by_ending if is_image(f".{ending}")]
     if sum(len(by_ending[ending]) for ending in images) == len(samples) or has_dots:
-        images, by_ending = (
-            ["image"],
-            grouped((n for n in names if not is_image(n)), lambda name: extension(name)[1:].lower()),
-        )
+        images = ["image"]
+        by_ending = grouped((n for n in names if not is_image(n)), lambda name: extension(name)[1:].lower())
     fields: Fields = {}
     for ending, files in by_ending.items():
         if ending in images:
@@ -150,9 +147,7 @@ def _tar_keys(path: Path) -> dict[str, Any]:
                 {"default": ""} if len(files) < len(samples) and field["as"] != "class" else {}
             )
         else:
-            raise ServerError(
-                f"its {ending} members hold boxes or outlines, which are read only from COCO and YOLO files"
-            )
+            raise ServerError(f"its {ending} members hold {HAS_PLACES}")
     first = min(images, key=lambda ending: (fields.get(ending, {}).get("as") == "mask", len(ending)))
     fields.pop(first, None)
     is_class = all(base_name(name).startswith(f"{path.stem}_") for name in names) and not split_of(path.stem)
@@ -177,7 +172,7 @@ def _parquet_keys(path: Path) -> dict[str, Any]:
     if not images:
         raise ServerError("it holds no images")
     if any(marks_places(name, values[0]) for name, values in columns.items()):
-        raise ServerError("boxes or outlines, which are read only from COCO and YOLO files")
+        raise ServerError(HAS_PLACES)
     first, *more = sorted(images, key=lambda name: name not in ("image", "img"))
     fields = fields_of(columns)
     fields |= {

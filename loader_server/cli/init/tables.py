@@ -8,7 +8,9 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from loader_server.cli.init.columns import fields_of, label_keys, marks_places
+import numpy as np
+
+from loader_server.cli.init.columns import HAS_PLACES, fields_of, label_keys, marks_places
 from loader_server.cli.init.folders import class_folders
 from loader_server.cli.init.inventory import (
     Dataset,
@@ -62,7 +64,7 @@ def find_tables(inventory: Inventory, looks: Looks) -> None:
         elif not is_new and not split_of(table.file):
             inventory.refuse("more labels for images that have some", [table.file])
         elif any(marks_places(name, values[0]) for name, values in table.columns.items()):
-            inventory.refuse("boxes or outlines, which are read only from COCO and YOLO files", [table.file])
+            inventory.refuse(HAS_PLACES, [table.file])
         elif missing := len(table.images) - len(images):
             inventory.refuse(f"{missing:,} of its rows name no image that is here", [table.file])
         elif table.columns or split_of(base_name(table.file)):
@@ -193,9 +195,8 @@ def _add(inventory: Inventory, table: Table, looks: Looks) -> None:
     has_classes = len(set(folders)) > 1 and all(folders) and not any(map(role, set(folders)))
     files = {key: found for key, values in columns.items() if (found := _files(inventory, table, values))}
     fields = fields_of({key: values for key, values in columns.items() if key not in files})
-    is_batched = (
-        bool(columns) and len({re.sub(r"\d+", "", each) for each in set(folders)}) == 1
-    )  # part1, part2
+    stems = {re.sub(r"\d+", "", each) for each in set(folders)}
+    is_batched = bool(columns) and len(stems) == 1  # part1, part2
     is_told = any(  # A column gives each folder a value of its own.
         len(set(zip(folders, map(str, values), strict=True)))
         == len(set(folders))
@@ -215,10 +216,8 @@ def _add(inventory: Inventory, table: Table, looks: Looks) -> None:
     for key, found in files.items():
         kind = "mask" if any(map(looks.is_mask_of, found[:5], table.images)) else "image"
         fields[key] = {"from": key, "as": kind}
-        if kind == "mask" and {v for each in found[:20] for v in looks[each].values.ravel().tolist()} == {
-            0,
-            255,
-        }:
+        held = (value for each in found[:20] for value in np.unique(looks[each].values).tolist())
+        if kind == "mask" and set(held) == {0, 255}:
             fields[key]["label_map"] = {0: 0, 255: 1}
         inventory.use(found)
     if table.is_readable and len(set(splits)) < 2 and not adds_folders:
@@ -276,15 +275,18 @@ def _with_classes(
             }
             source.pop("label_column", None)
             source["fields"] = theirs | {"image": image}
+        elif "fields" in source and [train.source.get("label_column")] == list(columns):
+            # One image of each class would pass for captions.
+            source["path_column"] = source.pop("fields")["image"]["from"]
+            source["label_column"] = train.source["label_column"]
         return source | ({"classes": "train"} if "classes" in train.source else {})
     first = next((field for field in fields.values() if field["as"] in ("class", "multi_hot")), None)
     if first and isinstance(first["from"], str):
         cells = {str(cell).strip() for cell in columns[first["from"]]} - {""}
         names = {word.strip() for cell in cells for word in cell.split(first.get("separator", "\n"))} - {""}
         is_named = not any(re.fullmatch(r"[-+.\d]+|\[.*|true|false|n/?a|nan", each, re.I) for each in names)
-        if is_named and len({each.casefold() for each in names}) == len(
-            names
-        ):  # Or the source should judge them.
+        differ_in_case = len({each.casefold() for each in names}) < len(names)
+        if is_named and not differ_in_case:  # Or the source should judge them.
             source["classes"] = ordered(names)
     return source
 
@@ -305,9 +307,8 @@ def _flat_validation(inventory: Inventory, tables: list[Table], files: list[str]
                 ]
                 if classes.issuperset(labels):
                     found[name] = table.file, table.images, labels
-        for file in (
-            files if name not in found else ()
-        ):  # A class on each line, in the order of the images' names.
+        # A class on each line, in the order of the images' names.
+        for file in files if name not in found else ():
             lines = inventory.text(file, 1 << 26).split() if split_of(file) == name else []
             if len(lines) == len(images) and classes.issuperset(lines):
                 found[name] = file, sorted(images, key=lambda image: (len(image), image)), lines

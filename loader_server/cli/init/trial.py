@@ -37,9 +37,8 @@ def try_out(inventory: Inventory, path: Path) -> Outcome:
                 f"its {dataset.source['type']} source would serve {source.size:,}."
             )
         survey.look_at(source, spread(source.size, _LOOKS))
-        line = f"  {name}: {dataset.source['type']}, {source.size:,} samples" + " in the first shard" * bool(
-            dataset.shard
-        )
+        line = f"  {name}: {dataset.source['type']}, {source.size:,} samples"
+        line += " in the first shard" if dataset.shard else ""
         line += f", {len(source.classes):,} classes" if source.classes else ""
         lines.append(line + ", no labels" * (dataset.source.get("labels") is False))
     options = survey.keys()

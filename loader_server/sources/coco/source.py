@@ -41,11 +41,7 @@ class CocoSpec(DetectionSpec):
         return source
 
     def _index(self, storage: Storage) -> CocoIndex:
-        try:
-            with storage.open(self.annotations) as opened:
-                file = CocoFile(self.annotations, opened.read(), self.masks, self.keypoints)
-        except OSError as error:
-            raise ServerError(f"cannot read {self.annotations}: {error.strerror}.") from None
+        file = CocoFile(self.annotations, storage.read_whole(self.annotations), self.masks, self.keypoints)
         if parts := self.path_parts:
             before = len({image[1] for image in file.images})
             file.images = [(key, "/".join(name.split("/")[-parts:]), h, w) for key, name, h, w in file.images]

@@ -5,6 +5,7 @@ import importlib.util
 from collections.abc import Sequence
 from typing import Any
 
+import cv2
 import msgpack
 import numpy as np
 
@@ -75,7 +76,8 @@ def draw_outlines(outlines: Sequence[bytes], height: int, width: int, file: str)
         else:
             continue
         try:
-            plane[...] = rle.decode(runs)
+            by_column = rle.decode(runs).T
         except ValueError:
             raise BadSample(f"has damaged run lengths in {file}") from None
+        cv2.transpose(by_column, plane)  # NumPy takes many times as long.
     return Mask(planes)

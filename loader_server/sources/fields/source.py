@@ -49,11 +49,12 @@ class FieldsSource(Source):
         self.left_out = self._first.left_out
         self.read_options = self._first.read_options
         if len(files) > 1:
-            options = {
-                name: spec.fields[name].model_dump(include={"kind", "label_map", "ignore"}) for name in files
-            }
+            keys = {"kind", "label_map", "ignore"}
             self.read_options = digest(
-                [(name, options[name], f.read_options) for name, f in self._files.items()]
+                [
+                    (name, spec.fields[name].model_dump(include=keys), f.read_options)
+                    for name, f in self._files.items()
+                ]
             )
         self._masks = {
             name: MaskFiles(files[name], mask_reader(field.label_map, field.ignore, spec, context))
@@ -73,8 +74,8 @@ class FieldsSource(Source):
         self._labelled = {name: c for name, c in self._columns.items() if isinstance(c, Classes)}
         for name, column in self._labelled.items():
             column.settle(spec.for_label(name), _seeing(name, spec, context), where)
-        self._target = self._labelled[spec.first_label] if spec.first_label else None
-        _take_classes(self, self._target)
+        self.target = self._labelled[spec.first_label] if spec.first_label else None
+        _take_classes(self, self.target)
         self._described = [field.model_dump(exclude={"template", "kwargs"}) for field in spec.fields.values()]
         labels = sorted((name, column.digest()) for name, column in self._labelled.items())
         self.fingerprint = digest(names_digest, labels)
@@ -148,9 +149,8 @@ class FieldsSource(Source):
             else:
                 value = self._columns[name][index]
             if field.factory and (factory := field.built):
-                value = factory(
-                    value.item() if isinstance(value, np.generic) else value, seed := scramble(seed)
-                )
+                seed = scramble(seed)
+                value = factory(value.item() if isinstance(value, np.generic) else value, seed)
             elif field.kind == "json":
                 value = Each(value)
             fields[name] = Value(value)
@@ -182,7 +182,7 @@ class FieldsSource(Source):
         return {name: outputs[name] for name in self._fields}
 
     def lists(self) -> dict[str, Callable[[int], Any]]:
-        if (target := self._target) is None:
+        if (target := self.target) is None:
             return {"paths": self.name}
         return {"paths": self.name, "targets": lambda index: target[index].tolist()}
 
@@ -237,10 +237,8 @@ def _seeing(name: str, spec: FieldsSpec, context: Context) -> Context:
     def source_of(dataset: str) -> Source:
         source = context.source_of(dataset)
         column = source.labelled_by(name) if isinstance(source, FieldsSource) else None
-        return (
-            source
-            if column is None and name == spec.first_label
-            else _take_classes(copy.copy(source), column)
-        )
+        if column is None and name == spec.first_label:
+            return source
+        return _take_classes(copy.copy(source), column)
 
     return dataclasses.replace(context, source_of=source_of)

@@ -9,15 +9,12 @@ import re
 import unicodedata
 from typing import Any
 
-import numpy as np
-
 from loader_server.sources.fields.spec import FieldSpec
-from loader_server.sources.labels.column import as_number
+from loader_server.sources.labels.column import MOST_FLOAT, as_number
 
 SEPARATORS = re.compile(r"[,;|\t]")
 _ITEM = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[+-]?\.?\d[\d.]*(?:[eE][+-]?\d+)?""")
 _LINE_END = re.compile(r"\r\n?|\n")
-_MOST_FLOAT = np.finfo(np.float32).max.item()
 
 
 def cell_in_file(field: FieldSpec, data: bytes, name: str, ways: list[list[str]]) -> Any:
@@ -118,7 +115,7 @@ def _number(field: FieldSpec, cell: Any) -> int | float:
     number = as_number(str(cell).strip())
     if number is None:
         raise ValueError(f"is {cell!r:.60}, not a plain number such as 1234.5")
-    if not abs(number) < (2**63 if field.kind == "int" else _MOST_FLOAT):
+    if not abs(number) < (2**63 if field.kind == "int" else MOST_FLOAT):
         raise ValueError(f"is {cell!r:.60}, which is too large for `as: {field.kind}`")
     if field.kind == "int" and number % 1:
         raise ValueError(f"is {cell!r:.60}, not a whole number. Write `as: float`")
@@ -150,4 +147,4 @@ def _labels(field: FieldSpec, cell: Any) -> list[str]:
     labels = [label for item in items if (label := " ".join(item.split()))]
     if len(set(labels)) < len(labels) and all(as_number(label) in (0, 1) for label in labels):
         raise ValueError(f"is {cell!r:.60}, which lists no classes. Write `as: float` for a row of marks")
-    return labels
+    return list(dict.fromkeys(labels))

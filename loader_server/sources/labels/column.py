@@ -1,9 +1,9 @@
 """From the labels that a table or archive lists, to numbers."""
 
-import math
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from array import array
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from loader_server.sources.labels.classes import LabelledSpec, numberings
 from loader_server.sources.labels.numbering import Numbering
 from loader_server.sources.names import Names
 
+MOST_FLOAT = np.finfo(np.float32).max.item()
+
 _WHOLE = re.compile(r"[+-]?[0-9]{1,18}")
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _TRUTHS = {"false": "0", "true": "1"}
@@ -23,6 +25,8 @@ _FEWEST_PHRASES, _DISTINCT_SHARE = 8, 0.8
 """From this many samples on, labels are taken for captions if this share of them are different phrases."""
 _PHRASE = re.compile(r"\S\s+\S|[\u0e00-\u0eff\u3000-\u9fff\uff00-\uffef]{6}")
 """Several words, or a long run in a script that has no spaces."""
+_MOST_SHARED = 1 << 17
+"""So many different labels are kept only once. There may be as many as there are samples."""
 
 
 class Labels:
@@ -35,6 +39,10 @@ class Labels:
         self.expected = False
         """Whether the data has a place for labels, even if that is empty."""
         self._texts = Names()
+        """In the order in which they first came."""
+        self._codes = array("I")
+        """Each label's place in `_texts`."""
+        self._code_of: dict[str, int] = {}
 
     def add(self, value: Any) -> None:
         """One sample's label, or its list of numbers. Raises `ValueError` for anything else."""
@@ -45,7 +53,13 @@ class Labels:
         for item in row:
             if not isinstance(item, str | int | float | None):
                 raise ValueError(f"has the label {item!r:.60}, which is neither a name nor a number")
-            self._texts.append("" if item is None else unicodedata.normalize("NFC", str(item).strip()))
+            text = "" if item is None else str(item)
+            if (code := self._code_of.get(text)) is None:
+                code = len(self._texts)
+                self._texts.append(unicodedata.normalize("NFC", text.strip()))
+                if code < _MOST_SHARED:
+                    self._code_of[text] = code
+            self._codes.append(code)
 
     def class_names(self) -> list[str]:
         """The sorted names, or nothing if the labels are numbers."""
@@ -54,7 +68,8 @@ class Labels:
         return sorted(set(self._texts))
 
     def place_of(self, text: str) -> int:
-        return next(place for place, other in enumerate(self._texts) if other == text) // self.width
+        code = next(code for code, other in enumerate(self._texts) if other == text)
+        return self._codes.index(code) // self.width
 
     def settle(
         self, spec: LabelledSpec, context: Context, where: Callable[[int], str]
@@ -103,16 +118,13 @@ class Labels:
         if stated and (wrong := (numbers % 1 != 0) | (numbers >= len(stated.classes))).any():
             row = int(wrong.argmax())
             raise ServerError(
-                f"{where(row)}: the label {self._texts[row]} is neither the name nor the number of one of the "
-                f"{len(stated.classes):,} classes of {stated.origin}."
+                f"{where(row)}: the label {self._texts[self._codes[row]]} is neither the name nor the number of "
+                f"one of the {len(stated.classes):,} classes of {stated.origin}."
             )
         return (numbers.astype(np.int64), stated.classes) if stated else (numbers, [])
 
     def _are_captions(self, found: list[str], spec: LabelledSpec, context: Context) -> bool:
-        count = len(self._texts)
-        if count < _FEWEST_PHRASES or len(found) < _DISTINCT_SHARE * count:
-            return False
-        if 2 * sum(bool(_PHRASE.search(name)) for name in found) <= len(found):
+        if not are_captions(found, len(self._codes)):
             return False
         # A small validation set may have one image of each of the training set's classes.
         training = numberings(spec.training_sets(context)[1], context)
@@ -127,17 +139,22 @@ class Labels:
                 [numbers[name]] = numbering.numbers([name])
             if numbers[name] is None:
                 raise refuse(name, numbering.unknown(name))
-        return np.fromiter(map(numbers.get, self._texts), np.int64, len(self._texts)), numbering.by_label()
+        return self._mapped(numbers.get, np.int64), numbering.by_label()
+
+    def _mapped(self, value_of: Callable[[str], Any], dtype: type) -> NDArray[Any]:
+        return np.fromiter(map(value_of, self._texts), dtype, len(self._texts)).take(np.asarray(self._codes))
 
     def _numbers(self, refuse: Callable[[str, str], ServerError]) -> NDArray[Any]:
-        if all(_WHOLE.fullmatch(_digits(text)) for text in self._texts):
-            return np.fromiter((int(_digits(text)) for text in self._texts), np.int64, len(self._texts))
-        for text in self._texts:
-            if not _NUMBER.fullmatch(_digits(text)):
+        def as_float(text: str) -> float:
+            if not _NUMBER.fullmatch(digits := _digits(text)):
                 raise refuse(text, f"{text!r:.60} is not a number, as each of several labels must be.")
-            if not math.fabs(float(_digits(text))) <= np.finfo(np.float32).max.item():
+            if abs(number := float(digits)) > MOST_FLOAT:
                 raise refuse(text, f"{text:.60} is too large for a float32 label.")
-        return np.fromiter((float(_digits(text)) for text in self._texts), np.float32, len(self._texts))
+            return number
+
+        if all(_WHOLE.fullmatch(_digits(text)) for text in self._texts):
+            return self._mapped(as_number, np.int64)
+        return self._mapped(as_float, np.float32)
 
     def _renumbered(
         self, numbers: NDArray[Any], numbering: Numbering, where: Callable[[int], str]
@@ -146,13 +163,15 @@ class Labels:
         if numbering.by_label() == self.names:  # Even if two classes have one name, as ImageNet's cranes do.
             return numbers, self.names
         table = numbering.numbers(self.names)
-        renumbered = numbers.copy()
-        for number in np.unique(numbers[numbers >= 0]).tolist():
-            rows = numbers == number
-            if number >= len(table) or (new := table[number]) is None:
-                name = self.names[number] if number < len(table) else str(number)
-                raise ServerError(f"{where(int(rows.argmax()))}: {numbering.unknown(name)}".rstrip())
-            renumbered[rows] = new
+        rows, renumbered = numbers >= 0, numbers.copy()
+        values, places = np.unique(numbers[rows], return_inverse=True)
+        for number in values.tolist():
+            if number % 1 or number >= len(table) or table[int(number)] is None:
+                name = str(number) if number % 1 or number >= len(table) else self.names[int(number)]
+                raise ServerError(
+                    f"{where(int((numbers == number).argmax()))}: {numbering.unknown(name)}".rstrip()
+                )
+        renumbered[rows] = np.array([table[int(number)] for number in values.tolist()])[places]
         return renumbered, numbering.by_label()
 
 
@@ -171,6 +190,13 @@ def _matched(
     labels = numbers.astype(np.int64)
     labels[rows] = np.array(table)[places]
     return labels, numbering.classes
+
+
+def are_captions(distinct: Collection[str], count: int) -> bool:
+    """Whether nearly all of so many values are different phrases."""
+    if count < _FEWEST_PHRASES or len(distinct) < _DISTINCT_SHARE * count:
+        return False
+    return 2 * sum(bool(_PHRASE.search(text)) for text in distinct) > len(distinct)
 
 
 def as_number(text: str) -> int | float | None:

@@ -44,9 +44,8 @@ class SegmentationSpec(ClassesSpec):
 
     def open(self, context: Context) -> Source:
         storage = Storage(self.storage_options)
-        image_names, mask_names, left_out = run_in_subprocess(
-            lambda: self._pairs(storage)
-        )  # The child's lists end with it.
+        # In a child, so that its long lists end with it.
+        image_names, mask_names, left_out = run_in_subprocess(lambda: self._pairs(storage))
         reader = mask_reader(self.label_map, self.ignore, self, context)
         masks = MaskFiles(FileSource(self.masks, mask_names, storage), reader)
         source = SegmentationSource(self.images, image_names, storage, masks)
@@ -124,10 +123,9 @@ class SegmentationSpec(ClassesSpec):
 
 def _text(path: str, storage: Storage) -> str:
     try:
-        with storage.open(path) as file:
-            return file.read().decode("utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise ServerError(f"cannot read {path} as UTF-8 text: {error}.") from None
+        return storage.read_whole(path).decode("utf-8-sig")
+    except UnicodeError:
+        raise ServerError(f"{path} is not text in UTF-8. Save it as that.") from None
 
 
 class SegmentationSource(FileSource):

@@ -14,14 +14,13 @@ import xxhash
 from loader_server.errors import ServerError
 from loader_server.runtime.subprocesses import run_in_subprocess
 from loader_server.sources.shards.index import FlatCopy, ShardIndex, temporary_copy
-from loader_server.sources.shards.members import NOWHERE, index_tar, index_zip, unzipped
+from loader_server.sources.shards.members import NOWHERE, TAR_ENDINGS, index_tar, index_zip, unzipped
 from loader_server.sources.shards.source import Shard, open_shard, read_place
 from loader_server.sources.storage.listing import is_image
 from loader_server.sources.storage.storage import Entry, Storage, import_driver
 from loader_server.sources.storage.urls import is_url
 
-ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-_ENDING = re.compile(f"({'|'.join(map(re.escape, ARCHIVES))})(?=/|$)", re.IGNORECASE)
+_ENDING = re.compile(f"({'|'.join(map(re.escape, ('.zip', *TAR_ENDINGS)))})(?=/|$)", re.IGNORECASE)
 
 
 def find_archive(path: str, storage: Storage) -> str | None:

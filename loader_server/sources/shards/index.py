@@ -22,6 +22,8 @@ from loader_server.errors import ServerError
 from loader_server.runtime.logs import log
 
 VERSION = 2
+MAX_FILE_BYTES = 1 << 30
+"""For one file inside a shard or an archive."""
 _STALLED_SECONDS = 600
 
 

@@ -2,6 +2,7 @@
 
 import lzma
 import posixpath
+import re
 import stat
 import struct
 import tarfile
@@ -9,24 +10,44 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import BinaryIO, cast
+from typing import BinaryIO, Self, cast
 
 from loader_server.errors import BadSample
-from loader_server.sources.shards.index import FlatCopy, ShardIndex
+from loader_server.sources.shards.index import MAX_FILE_BYTES, FlatCopy, ShardIndex
 
-MAX_MEMBER_BYTES = 1 << 30
+TAR_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 NOWHERE = (-1, 0)
 """The place of a member that has no bytes to serve: a link that leads out, a device, or a huge file."""
 
 _LOCAL_HEADER = struct.Struct("<4s4xH16xHH")
 _IS_UTF_8, _IS_ENCRYPTED, _UNICODE_PATH = 0x800, 0x1, 0x7075
+_PLAIN_FILE = re.compile(rb".{124}([0-7]{11})[\0 ].{12}([0-7]{6})\0 0.{188}\0.{166}", re.DOTALL)
+"""A tar header with a size and a checksum as they are usually written, the type of a file, and no name prefix."""
+
+
+class _Header(tarfile.TarInfo):
+    """Reads only a plain file's name and size. Its other fields would take most of the time of an index."""
+
+    __slots__ = ()
+
+    @classmethod
+    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
+        found = _PLAIN_FILE.fullmatch(buf)
+        # The checksum counts its own eight bytes as spaces.
+        if not found or int(found[2], 8) != sum(buf.translate(None, b"\0")) - sum(buf[148:156]) + 8 * ord(
+            " "
+        ):
+            return super().frombuf(buf, encoding, errors)
+        header = cls(buf[:100].partition(b"\0")[0].decode(encoding, errors))
+        header.size = int(found[1], 8)
+        return header
 
 
 @contextmanager
 def opened_tar(file: BinaryIO) -> Iterator[tarfile.TarFile]:
     """Raises `ValueError` with the rest of a sentence that starts with the file's path."""
     try:
-        tar = tarfile.open(fileobj=file, mode="r:*", encoding="utf-8")  # noqa: SIM115
+        tar = tarfile.open(fileobj=file, mode="r:*", encoding="utf-8", tarinfo=_Header)  # noqa: SIM115
     except (tarfile.TarError, EOFError, zlib.error):
         raise ValueError("is not a tar file, plain or packed by gzip, bzip2 or xz. Unpack it.") from None
     try:
@@ -65,7 +86,7 @@ def index_tar(file: BinaryIO, copy: FlatCopy) -> ShardIndex:
         index = ShardIndex(copied=tar.fileobj is not file)
         for member in tar:
             place = NOWHERE
-            if member.isreg() and not member.issparse() and member.size <= MAX_MEMBER_BYTES:
+            if member.isreg() and not member.issparse() and member.size <= MAX_FILE_BYTES:
                 place = (
                     copy.add(read_member(tar, member)) if index.copied else (member.offset_data, member.size)
                 )
@@ -103,7 +124,7 @@ def _index_zip(archive: zipfile.ZipFile, copy: FlatCopy) -> ShardIndex:
     ends = [*(member.header_offset for member in members), archive.start_dir][1:]
     for member, name, end in zip(members, names, ends, strict=True):
         start = member.header_offset
-        if stat.S_ISLNK(member.external_attr >> 16) or max(member.file_size, end - start) > MAX_MEMBER_BYTES:
+        if stat.S_ISLNK(member.external_attr >> 16) or max(member.file_size, end - start) > MAX_FILE_BYTES:
             place = NOWHERE
         else:
             place = copy.add(archive.read(member)) if index.copied else (start, end - start)

@@ -11,8 +11,8 @@ from loader_server.config.fields import Location, OneOrMore
 from loader_server.errors import ServerError
 from loader_server.sources.fields.values import cell_of
 from loader_server.sources.rows import LABEL_COLUMNS, RowError, find_column, find_labels
-from loader_server.sources.shards.index import FlatCopy, ShardIndex
-from loader_server.sources.shards.source import MAX_IMAGE_BYTES, ShardedSpec
+from loader_server.sources.shards.index import MAX_FILE_BYTES, FlatCopy, ShardIndex
+from loader_server.sources.shards.source import ShardedSpec
 
 _BATCH_ROWS = 64
 
@@ -112,8 +112,8 @@ def _bytes_in(cell: Any, row: str) -> bytes:
         if cell["bytes"] is None and cell.get("path"):
             raise ValueError(f"holds only the path of its image in row {row}. List such files in a manifest.")
         cell = cell["bytes"]
-    if len(cell or b"") > MAX_IMAGE_BYTES:
-        raise ValueError(f"holds an image of over {MAX_IMAGE_BYTES >> 20:,} MiB in row {row}.")
+    if len(cell or b"") > MAX_FILE_BYTES:
+        raise ValueError(f"holds an image of over {MAX_FILE_BYTES >> 20:,} MiB in row {row}.")
     return cell or b""
 
 

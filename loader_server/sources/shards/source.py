@@ -9,6 +9,7 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, ClassVar, NamedTuple
 
@@ -33,8 +34,6 @@ from loader_server.sources.storage.patterns import expand
 from loader_server.sources.storage.remote_files import IN_FLIGHT, Checks, Fetcher
 from loader_server.sources.storage.storage import Entry, Storage, each, import_driver
 from loader_server.sources.storage.urls import is_url, redact
-
-MAX_IMAGE_BYTES = 1 << 30
 
 _SAME, _CHANGED, _UNKNOWN = range(3)
 """What the last look-up of a remote shard found."""
@@ -132,9 +131,13 @@ class ShardedSpec(FieldsSpec):
     def _index(self, keep: Path | FlatCopy | None) -> _Index:
         storage, whole = self.storage(), _Index()
         catalogue, paths = whole.images, expand(self.patterns, self.suffixes, storage)
-        progress, classes = Progress(self.place, "files", len(paths)), None
-        for shard, index in each(lambda path: self._one(path, storage, keep), paths, any(map(is_url, paths))):
-            if classes not in (None, classes := (index.classes, index.field_classes)):
+        progress, classes = Progress(redact(self.place), "files", len(paths)), None
+        open_one = partial(
+            open_shard, storage=storage, keep=keep, index_file=self.scan, options=self._scan_options
+        )
+        for shard, index in each(open_one, paths, any(map(is_url, paths))):
+            classes = classes or (index.classes, index.field_classes)
+            if classes != (index.classes, index.field_classes):
                 raise ServerError(f"{shard.path} and {paths[0]} name different classes.")
             whole.labels.names = index.classes
             whole.left_out.update(index.left_out)
@@ -164,9 +167,6 @@ class ShardedSpec(FieldsSpec):
             raise ServerError(f"there are no images in {self.place}.")
         return whole
 
-    def _one(self, path: str, storage: Storage, keep: Path | FlatCopy | None) -> tuple[Shard, ShardIndex]:
-        return open_shard(path, storage, keep, self.scan, self._scan_options)
-
 
 class ShardSource(EncodedSource):
     def __init__(
@@ -189,7 +189,7 @@ class ShardSource(EncodedSource):
 
     def refresh(self, indices: Sequence[int], pass_count: int) -> None:
         def look_up(number: int) -> None:
-            with contextlib.suppress(OSError):  # `version` and `read` try again, and raise.
+            with contextlib.suppress(OSError):  # `file_version` and `read_bytes` try again, and raise.
                 self._look_up(number)
 
         if self._has_urls:
@@ -220,9 +220,8 @@ class ShardSource(EncodedSource):
         if self._has_changed(index):
             return os.urandom(16)  # No cache holds this, so the sample is read, and that raises.
         shard = self._catalogue.shard(index)
-        return os.fsencode(
-            f"{self.name(index)}:{shard.file_version}:{index - shard.first}"
-        )  # A tar file may hold one name twice.
+        # A tar file may hold one name twice.
+        return os.fsencode(f"{self.name(index)}:{shard.file_version}:{index - shard.first}")
 
     def content(self) -> str:
         return xxhash.xxh3_64_hexdigest(self._catalogue.lengths)
@@ -272,9 +271,9 @@ def open_shard(
             assert keep
             index = scan(keep)
     except OSError as error:
-        raise ServerError(f"cannot read {redact(path)}: {error.strerror or error}.") from None
+        raise ServerError(f"cannot read {path}: {error.strerror or error}.") from None
     except ValueError as error:
-        raise ServerError(f"{redact(path)} {error}") from None
+        raise ServerError(f"{path} {error}") from None
     return Shard(path, file_version, entry, local_version, index.copied, saved), index
 
 

@@ -12,10 +12,11 @@ from loader_server.config.fields import Location, OneOrMore
 from loader_server.decode.extensions import way_to_serve
 from loader_server.sources.fields.spec import FieldSpec, split_ending
 from loader_server.sources.fields.values import cell_in_file
-from loader_server.sources.shards.index import FlatCopy, ShardIndex
-from loader_server.sources.shards.members import opened_tar, read_member
-from loader_server.sources.shards.source import MAX_IMAGE_BYTES, ShardedSpec
-from loader_server.sources.storage.listing import is_image, is_junk
+from loader_server.sources.shards.index import MAX_FILE_BYTES, FlatCopy, ShardIndex
+from loader_server.sources.shards.members import TAR_ENDINGS, opened_tar, read_member
+from loader_server.sources.shards.source import ShardedSpec
+from loader_server.sources.storage.listing import is_image
+from loader_server.sources.storage.selection import is_junk
 
 _LABEL_EXTENSIONS = ("cls", "class", "label")
 _MAX_LABEL_BYTES = 16 << 20
@@ -36,7 +37,10 @@ class _Wanted(NamedTuple):
         """The end of a member's name, in lower case, that would make it this one."""
         if not self.extensions:
             return name.rpartition(".")[2] if is_image(name) else None
-        return next((each for each in self.extensions if name.endswith(f".{each}")), None)
+        for extension in self.extensions:
+            if name.endswith(f".{extension}"):
+                return extension
+        return None
 
 
 class _Member(NamedTuple):
@@ -60,7 +64,7 @@ class _Sample:
 
 class TarSpec(ShardedSpec):
     paths_key = "shards"
-    suffixes = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+    suffixes = TAR_ENDINGS
     replaced_keys = ("image", "label")
 
     type: Literal["tar"]
@@ -174,18 +178,33 @@ def _members(tar: tarfile.TarFile, wanted: list[_Wanted], copy: FlatCopy | None)
         if info.isreg() and not info.issparse():
             if False in uses and info.size <= _MAX_LABEL_BYTES:
                 content = read_member(tar, info)
-            if True in uses and copy and info.size <= MAX_IMAGE_BYTES:
+            if True in uses and copy and info.size <= MAX_FILE_BYTES:
                 place = copy.add(content or read_member(tar, info))
         yield _Member(name, info, place, content)
 
 
 def _samples(members: list[_Member], wanted: list[_Wanted]) -> list[_Sample]:
+    samples: list[_Sample] = []
+    by_key: dict[str, _Sample] = {}  # `tar cf` of a folder does not keep a sample's members together.
+    for member, key in zip(members, _keys([member.name for member in members], wanted), strict=True):
+        extension = member.name[len(key) + 1 :].lower()
+        if key not in by_key or extension in by_key[key].members:
+            samples.append(_Sample(key))
+            by_key[key] = samples[-1]
+        by_key[key].members[extension] = member
+    return samples
+
+
+def _keys(names: list[str], wanted: list[_Wanted]) -> Iterator[str]:
     """A key ends at the first dot of the file's name, or at a later one if all that is wanted has that key."""
+    if all(name.count(".") == 1 for name in names):
+        yield from (name.partition(".")[0] for name in names)
+        return
     having: defaultdict[str, set[int]] = defaultdict(set)
-    for member in members:
+    for name in names:
         for number, each in enumerate(wanted):
-            if extension := each.extension_of(member.name.lower()):
-                having[member.name[: -len(extension) - 1]].add(number)
+            if extension := each.extension_of(name.lower()):
+                having[name[: -len(extension) - 1]].add(number)
     needed = {number for number, each in enumerate(wanted) if not each.is_optional}
     whole = {
         key
@@ -198,20 +217,12 @@ def _samples(members: list[_Member], wanted: list[_Wanted]) -> list[_Sample]:
         for key, numbers in having.items()
         if numbers >= needed and any(wanted[n].extensions for n in numbers)
     }
-    samples: list[_Sample] = []
-    by_key: dict[str, _Sample] = {}  # `tar cf` of a folder does not keep a sample's members together.
-    for member in members:
-        folder, slash, file = member.name.rpartition("/")
+    for name in names:
+        folder, slash, file = name.rpartition("/")
         parts = file.split(".")
         keys = [folder + slash + ".".join(parts[:end]) for end in range(1, len(parts))]
         likely = [key for key in reversed(keys) if key in whole] + [key for key in keys if key in enough]
-        key = (likely or keys)[0]
-        extension = member.name[len(key) + 1 :].lower()
-        if key not in by_key or extension in by_key[key].members:
-            samples.append(_Sample(key))
-            by_key[key] = samples[-1]
-        by_key[key].members[extension] = member
-    return samples
+        yield (likely or keys)[0]
 
 
 def _find(sample: _Sample, one: _Wanted, wanted: Iterable[_Wanted]) -> _Member | None:
@@ -230,7 +241,7 @@ def _find(sample: _Sample, one: _Wanted, wanted: Iterable[_Wanted]) -> _Member |
     if not extensions:
         return None
     member = sample.members[extensions[-1]]
-    _checked(member.info, MAX_IMAGE_BYTES if one.is_stored else _MAX_LABEL_BYTES)
+    _checked(member.info, MAX_FILE_BYTES if one.is_stored else _MAX_LABEL_BYTES)
     return member
 
 

@@ -1,7 +1,7 @@
 """Finding the images in a folder."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from urllib.parse import quote, unquote
@@ -11,11 +11,9 @@ from loader_server.errors import ServerError
 from loader_server.runtime.inputs.recorder import recorded_listing
 from loader_server.runtime.logs import Progress
 from loader_server.runtime.subprocesses import run_in_subprocess
-from loader_server.sources.storage.selection import Selection, is_junk
+from loader_server.sources.storage.selection import Selection
 from loader_server.sources.storage.storage import Storage
-from loader_server.sources.storage.urls import is_url, is_web, redact
-
-__all__ = ["EXTENSIONS", "images_under", "is_image", "is_junk", "listing_errors", "scan"]
+from loader_server.sources.storage.urls import is_url, is_web
 
 
 def is_image(name: str) -> bool:
@@ -70,13 +68,13 @@ def images_under(
     top = quote(top, "/!$&'()*+,;=@", errors="surrogateescape") if _is_quoted(root, storage) else top
     selection = selection or Selection()
     found: dict[str, list[str]] = {}
-    pending: list[tuple[str, tuple[str, ...]]] = [(top, (_real(root),))]
+    pending = [(top, [root])]
     while pending:
         folder, above = pending.pop()
-        real = _real(f"{root}/{folder}")
-        if folder == top or not any(path.startswith(real) for path in above):  # Or links have led back up.
-            folders, found[folder] = _scan(f"{root}/{folder}", storage, progress, selection)
-            pending += [(f"{folder}/{name}", (*above, real)) for name in folders]
+        path = f"{root}/{folder}"
+        if folder == top or not leads_back(path, above):
+            folders, found[folder] = _scan(path, storage, progress, selection)
+            pending += [(f"{folder}/{name}", [*above, path]) for name in folders]
     order = _decoder(root, storage)
     return [f"{folder}/{name}" for folder in sorted(found, key=order) for name in found[folder]]
 
@@ -90,8 +88,12 @@ def files_in(root: str, storage: Storage, selection: Selection) -> list[str]:
     ]
 
 
-def _real(folder: str) -> str:
-    return os.path.join(folder if is_url(folder) else os.path.realpath(folder), "")
+def leads_back(folder: str, above: Iterable[str]) -> bool:
+    """Whether it is a link to one of the folders that led to it, or to one that holds those."""
+    if not os.path.islink(folder):
+        return False
+    target = os.path.realpath(folder)
+    return any(os.path.commonpath([target, os.path.realpath(path)]) == target for path in above)
 
 
 def _local_names(folder: str, progress: Progress | None) -> list[str]:
@@ -101,7 +103,7 @@ def _local_names(folder: str, progress: Progress | None) -> list[str]:
             if entry.is_dir(follow_symlinks=False):
                 names.append(f"{entry.name}/")
             elif entry.is_symlink() and os.path.isdir(entry):
-                if not _real(folder).startswith(_real(entry.path)):  # Or the link leads back up.
+                if not leads_back(entry.path, [folder]):
                     names.append(f"{entry.name}/")
             else:
                 names.append(entry.name)
@@ -125,4 +127,4 @@ def listing_errors(folder: str) -> Iterator[None]:
     except OSError as error:
         missing = isinstance(error, FileNotFoundError) and not is_url(folder)
         hint = " A relative path starts at the config file's folder." if missing else ""
-        raise ServerError(f"cannot list the folder {redact(folder)}: {error.strerror}.{hint}") from None
+        raise ServerError(f"cannot list the folder {folder}: {error.strerror}.{hint}") from None

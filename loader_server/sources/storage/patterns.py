@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 
 from loader_server.errors import ServerError
 from loader_server.runtime.inputs.recorder import recorded_listing
-from loader_server.sources.storage.listing import is_junk
+from loader_server.sources.storage.selection import is_junk
 from loader_server.sources.storage.storage import Storage
-from loader_server.sources.storage.urls import is_url, is_web, redact
+from loader_server.sources.storage.urls import is_url, is_web
 
 MAX_FILES = 1_000_000
 
@@ -22,19 +22,18 @@ def expand(patterns: Sequence[str], suffixes: tuple[str, ...], storage: Storage)
     files: list[str] = []
     for pattern in patterns:
         folder, rest = _literal_start(pattern)
-        shown = redact(pattern)
         if re.search("[{}]", _BRACES.sub("", rest)):
-            raise ServerError(f"{shown} has braces that are neither like {{000..127}} nor like {{a,b}}.")
+            raise ServerError(f"{pattern} has braces that are neither like {{000..127}} nor like {{a,b}}.")
         choices = list(itertools.islice(_unbraced(rest), MAX_FILES + 1 - len(files)))
         if len(files) + len(choices) > MAX_FILES:
-            raise ServerError(f"{shown} names more than the {MAX_FILES:,} files that a source may have.")
+            raise ServerError(f"{pattern} names more than the {MAX_FILES:,} files that a source may have.")
         for choice in choices:
             try:
                 found = _matches(folder, choice, suffixes, storage)
             except OSError as error:
-                raise ServerError(f"cannot list {folder}{redact(choice)}: {error.strerror}.") from None
+                raise ServerError(f"cannot list {folder}{choice}: {error.strerror}.") from None
             if not found:
-                raise ServerError(f"no {suffixes[0]} file matches {folder}{redact(choice)}.")
+                raise ServerError(f"no {suffixes[0]} file matches {folder}{choice}.")
             files += found
     return files
 

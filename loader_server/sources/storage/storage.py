@@ -57,6 +57,14 @@ class Storage:
             cache.fetcher = lambda start, stop: self._call(path, lambda *_: fetch(start, stop))
         return file
 
+    def read_whole(self, path: str) -> bytes:
+        """For a file that a source cannot open without, so a failure is a `ServerError`."""
+        try:
+            with self.open(path) as file:
+                return file.read()
+        except OSError as error:
+            raise ServerError(f"cannot read {path}: {error.strerror}.") from None
+
     def holds(self, path: str) -> bool:
         """Whether the path leads into an archive that this storage stands for."""
         return False
@@ -150,7 +158,7 @@ def each(
 def import_driver(url: str) -> None:
     """Import what reads this URL. That starts no thread, and workers then share the modules."""
     export_system_proxies()
-    scheme, url = url.partition("://")[0], redact(url)
+    scheme = url.partition("://")[0]
     if "::" in scheme:
         raise ServerError(f"{url} is a chained URL. Name the storage itself; cache.dir keeps local copies.")
     try:
@@ -173,7 +181,7 @@ def _connect(url: str, options: Mapping[str, Any]) -> Any:
         options = drivers.with_defaults(url, options)
         return fsspec.core.url_to_fs(url.partition("//")[0] + "//" if is_web(url) else url, **options)[0]
     except TypeError as error:
-        raise ServerError(f"the storage_options do not suit {redact(url)}: {error}.") from None
+        raise ServerError(f"the storage_options do not suit {url}: {error}.") from None
 
 
 def _explain(error: Exception, status: int) -> tuple[int, str]:

@@ -43,7 +43,7 @@ def is_list_of_classes(name: str) -> bool:
 
 def read_metadata(path: str, storage: Storage) -> Metadata:
     try:
-        text = _read(path, storage).decode("utf-8-sig")
+        text = storage.read_whole(path).decode("utf-8-sig")
         is_yaml = path.lower().endswith((".yaml", ".yml"))
         found = Metadata.model_validate(YAML(typ="base").load(text) if is_yaml else {"names": _listed(text)})
     except ValidationError as error:
@@ -70,14 +70,6 @@ def _listed(text: str) -> list[str]:
     return [found[2] for found in numbered] if len(numbered) == len(lines) else lines
 
 
-def _read(path: str, storage: Storage) -> bytes:
-    try:
-        with storage.open(path) as file:
-            return file.read()
-    except OSError as error:
-        raise ServerError(f"cannot read {path}: {error.strerror}.") from None
-
-
 def find_metadata(labels: str, storage: Storage) -> tuple[str, Metadata] | None:
     """The nearest, from the folder of labels up to the dataset's own. A yaml comes before a list beside it."""
     parent = os.path.dirname(labels)
@@ -89,7 +81,7 @@ def find_metadata(labels: str, storage: Storage) -> tuple[str, Metadata] | None:
             except ServerError:
                 continue
             yamls = [name for name in names if name.lower().endswith((".yaml", ".yml"))]
-            yamls = [name for name in yamls if _HAS_NAMES.search(_read(f"{folder}/{name}", storage))]
+            yamls = [name for name in yamls if _HAS_NAMES.search(storage.read_whole(f"{folder}/{name}"))]
         paths = [f"{folder}/{name}" for name in (*yamls, *filter(is_list_of_classes, names))]
         found = [read_metadata(path, storage) for path in paths]
         for path, other in zip(paths, found, strict=True):

@@ -18,7 +18,7 @@ from loader_server.runtime.logs import log
 from loader_server.runtime.subprocesses import run_in_subprocess
 from loader_server.sample.boxes import Boxes
 from loader_server.sample.keypoints import Keypoints
-from loader_server.sources.base import Context, Source
+from loader_server.sources.base import Context, Source, blaming_file
 from loader_server.sources.detection.categories import Categories
 from loader_server.sources.detection.flips import partner_table
 from loader_server.sources.detection.outlines import draw_outlines, pack_outline
@@ -69,9 +69,8 @@ class YoloSpec(DetectionSpec):
             return read_metadata(locate(self.classes, context.base), storage)
         if isinstance(self.classes, list):
             found = None
-            with contextlib.suppress(
-                ServerError
-            ):  # The list settles any doubt. Only keypoints are looked up.
+            # The list settles any doubt. Only keypoints are looked up.
+            with contextlib.suppress(ServerError):
                 found = find_metadata(self.place, storage)
             names = dict(enumerate(self.classes[self.classes[:1] == [BACKGROUND] :]))
             return (found[1] if found else Metadata()).model_copy(update={"names": names})
@@ -169,12 +168,12 @@ class YoloSource(DetectionSource):
 
     def boxes(self, index: int, height: int, width: int) -> Boxes:
         path = self._files.name(index)
+        with blaming_file(f"has the label file {path}"):
+            text = self._text(index)
         try:
-            rows = self._layout.rows(self._text(index))
+            rows = self._layout.rows(text)
         except BadLine as error:
             raise BadSample(f"has the label file {path}, {error}") from None
-        except (FileNotFoundError, PermissionError) as error:
-            raise BadSample(f"has the label file {path}, which cannot be read ({error.strerror})") from None
         own = np.array([row.category + 1 for row in rows], np.int64)
         if not (labels := self._labels[own]).all():
             raise BadSample(f"has a class in {path} that has no label. Restart the server to be told which")
