@@ -1,4 +1,4 @@
-"""Finds the images, masks and boxes in what a user's Dataset returns, and puts them back once transformed.
+"""Finds the images, masks, boxes and points in what a user's Dataset returns, and puts them back once transformed.
 
 Nothing that could be a mask is taken for an image, and nothing that could have a place in the image is left behind
 when the image moves. Where the types do not say, the config's `parts` must.
@@ -13,6 +13,7 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 
 from loader_server.errors import ServerError
@@ -21,6 +22,7 @@ from loader_server.sample.boxes import Boxes
 from loader_server.sample.field import Annotation, Field, Opaque, Value
 from loader_server.sample.image import LazyImage
 from loader_server.sample.mask import Mask, narrowest
+from loader_server.sample.points import Points
 from loader_server.sample.sample import Sample
 from loader_server.transforms.external import take_back
 
@@ -87,7 +89,9 @@ class _Fields:
             self._check_size(path, image.size, "Resize one in the Dataset")
         for path in self._of_kind("BoundingBoxes"):
             self._add_boxes(path)
-        for path in self._of_kind("mask", "numbers", "KeyPoints", "Video"):
+        for path in self._of_kind("KeyPoints"):
+            self._add_points(path)
+        for path in self._of_kind("mask", "numbers", "Video"):
             leaf = leaves[path]
             if kinds[path] == "mask" or (kinds[path] == "numbers" and self._is_label_map(leaf)):
                 self._add_mask(path)
@@ -173,6 +177,15 @@ class _Fields:
         mask, restore = self._mask(path)
         self._add(path, mask, lambda output: {path: restore(output)})
 
+    def _add_points(self, path: Path) -> None:
+        given = self._leaves[path]
+        self._check_size(path, tuple(given.canvas_size), "Correct its canvas_size")
+
+        def restore(moved: Points) -> dict[Path, Any]:
+            return {path: _like(given, moved.places, moved.height, moved.width)}
+
+        self._add(path, Points(given.double().numpy(force=True), *self.sample.size), restore)
+
     def _add_boxes(self, path: Path) -> None:
         """Objects that leave the image are dropped only if all that has a row for each is known."""
         given, (height, width) = self._leaves[path], self.sample.size
@@ -190,12 +203,11 @@ class _Fields:
 
         def restore(moved: Boxes) -> dict[Path, Any]:
             columns = moved.target()
-            corners = columns["boxes"] if given.is_floating_point() else columns["boxes"].round()
+            corners = columns["boxes"]
             if not beside:
                 rows, corners = corners, np.zeros((len(given), 4), np.float32)
                 corners[moved.labels] = rows
-            result = copy.copy(torch.from_numpy(corners).to(given.dtype)).as_subclass(type(given))
-            vars(result).update(vars(given), canvas_size=(moved.height, moved.width))
+            result = _like(given, corners, moved.height, moved.width)
             result.format = type(given.format)[moved.format]
             parts = {path: result}
             for key, place in beside.items():
@@ -241,6 +253,14 @@ class _Boxes(Boxes):
         return self
 
 
+def _like(given: Any, coordinates: NDArray[Any], height: int, width: int) -> Any:
+    """A tv_tensor of the same class and dtype, on a canvas of this size."""
+    values = torch.from_numpy(coordinates if given.is_floating_point() else coordinates.round())
+    result = values.to(given.dtype, copy=True).as_subclass(type(given))
+    vars(result).update(vars(given), canvas_size=(height, width))
+    return result
+
+
 @dataclass(frozen=True)
 class _Unmovable(Annotation):
     """May have a place in the image, but cannot be moved. Only a transform that moves pixels is refused."""
@@ -250,9 +270,9 @@ class _Unmovable(Annotation):
     def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
         name = _name(self.path)
         raise ServerError(
-            f"has numbers at {name!r} that may mark places in the image, and would not follow it. Return boxes as "
-            f"tv_tensors.BoundingBoxes, or set parts: {{{name}: mask}} in the source for a value at each pixel, "
-            f"or parts: {{{name}: keep}} for what need not follow. Key points and videos cannot follow."
+            f"has numbers at {name!r} that may mark places in the image, and would not follow it. Return them as "
+            f"tv_tensors.BoundingBoxes or KeyPoints, or set parts: {{{name}: mask}} in the source for a value at "
+            f"each pixel, or parts: {{{name}: keep}} for what need not follow. Videos cannot follow."
         )
 
     crop = resize = flip = pad = warp = to_torchvision = from_torchvision = _refuse

@@ -147,7 +147,10 @@ def test_only_an_edit_of_the_datasets_own_section_counts(read):
 
 
 def test_the_docs_name_every_key():
-    config, sources = ((ROOT / "docs" / name).read_text() for name in ("config.md", "sources.md"))
+    config, *pages = (
+        (ROOT / f"docs/{name}.md").read_text() for name in ("config", "sources", "python-source")
+    )
+    sources = "".join(pages)
     for section in (Settings, CacheConfig, DatasetConfig):
         assert [key for key in section.model_fields if f"`{key}`" not in config] == []
     for kind in ("image_folder", "manifest", "tar", "parquet", "python"):

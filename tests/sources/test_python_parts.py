@@ -165,6 +165,47 @@ def test_boxes_follow_as_in_torchvision_and_their_rows_stay_aligned(corners, wit
     assert all(torch.equal(ours[key], theirs[key]) for key in ("labels", "masks")) and ours["image_id"] == 7
 
 
+POINTS = [[[3, 4], [35, 25]], [[20, 10], [12, 18]]]
+
+
+def points(rows=POINTS, dtype=torch.float32):
+    return tv_tensors.KeyPoints(rows, dtype=dtype, canvas_size=(30, 40))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        {"Resize": {"size": [21, 52]}, "RandomHorizontalFlip": {"p": 1}},
+        {"CenterCrop": {"size": 20}, "Pad": {"padding": [1, 2, 3, 4]}, "RandomVerticalFlip": {"p": 1}},
+        {"RandomAffine": {"degrees": [30, 30], "scale": [0.8, 0.8]}, "ColorJitter": {"brightness": 0.5}},
+        {"CenterCrop": {"size": 20}, "ClampKeyPoints": {}},
+    ],
+)
+def test_keypoints_follow_as_in_torchvision(steps, dtype):
+    image, ours = transformed((PHOTO, points(dtype=dtype)), [{name: keys} for name, keys in steps.items()])
+    _, theirs = v2.Compose([getattr(v2, name)(**keys) for name, keys in steps.items()])(PHOTO, points())
+    assert (type(ours), ours.dtype, tuple(ours.canvas_size)) == (type(theirs), dtype, image.shape[1:])
+    assert (ours - theirs).abs().max() <= (0.001 if dtype.is_floating_point else 0.501)
+
+
+def test_keypoints_beside_boxes_keep_their_rows():
+    target = {
+        "boxes": boxes([[0, 0, 4, 4], [12, 9, 22, 20]]),
+        "labels": torch.tensor([3, 4]),
+        "eyes": points(),
+    }
+    _, result = transformed((PHOTO, target), [{"CenterCrop": 20}])
+    assert result["boxes"].tolist() == [[0, 0, 0, 0], [2, 4, 12, 15]]
+    assert result["eyes"][1].tolist() == [[10, 5], [2, 13]]
+
+
+def test_keypoints_are_never_moved_as_a_mask():
+    pytest.importorskip("albumentations")
+    flip = {"factory": "albumentations:HorizontalFlip", "kwargs": {"p": 1}}
+    assert "needs its tv_tensors.KeyPoints back" in transformed((PHOTO, points(POINTS[0])), [flip]).message
+
+
 def test_a_dropped_box_takes_its_rows_along():
     target = {
         "boxes": boxes([[0, 0, 2, 2], [5, 5, 25, 25]]),

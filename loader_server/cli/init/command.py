@@ -44,7 +44,7 @@ def command(folder: Path, path: Path, skipped: tuple[str, ...]) -> None:
         others = f", only {_examples(list(inventory.unplaced))}" if inventory.unplaced else ""
         raise ServerError(
             f"Found no images, tar shards or parquet files in {folder}{others}. "
-            "For data of another kind, see the python source in docs/sources.md."
+            "For data of another kind, see docs/python-source.md."
         )
     written: list[Path] = []
     try:
