@@ -15,10 +15,10 @@ from PIL import Image
 from loader_server.config.reader import read_config
 from loader_server.errors import ServerError
 from loader_server.pipeline.registry import DatasetRegistry
+from loader_server.runtime import subprocesses
 from loader_server.sources.coco import source as coco
 from loader_server.sources.labels import classes
 from loader_server.sources.segmentation import source as segmentation
-from loader_server.sources.shards import source as shards
 
 WORDS = ["ant", "bee", "cat", "dog", "eel", "fly"]
 NUMBERS = [str(number) for number in range(12)]
@@ -103,8 +103,7 @@ class Sources:
 
 @pytest.fixture
 def make(png, tar_bytes, module, monkeypatch):
-    for user in coco, segmentation, shards:  # A fork for each of several hundred indexes would take long.
-        monkeypatch.setattr(user, "run_in_subprocess", lambda work, needed=True: work())
+    monkeypatch.setattr(subprocesses, "_is_child", True)  # Several hundred forks would take long.
     return Sources(png, tar_bytes, module(DATASET))
 
 
