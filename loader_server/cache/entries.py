@@ -107,10 +107,10 @@ class Entries:
             self.memory.usage.refuse(key[1])
         return room
 
-    def put(self, key: Key, facts: Facts, data: bytes | memoryview) -> None:
+    def put(self, key: Key, facts: Facts, *parts: bytes | memoryview) -> None:
         header = _HEADER.pack(*key, *facts)
         if not self.get(key):
-            self._add(key, len(data), lambda offset: self.memory.write_at(offset, header, data))
+            self._add(key, sum(map(len, parts)), lambda offset: self.memory.write_at(offset, header, *parts))
 
     def put_image(self, key: Key, facts: Facts, reader: ImageReader, shrink: int) -> Pixels:
         """Decode a whole image, and keep it if there is room. What it gives may be a view, subject to `layout`."""

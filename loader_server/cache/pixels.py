@@ -4,10 +4,13 @@ import copy
 import functools
 from collections import deque
 from collections.abc import Callable
+from importlib.metadata import version
 from pathlib import Path
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
+from PIL import features
 
 from loader_protocol.report import CacheReport
 from loader_server.cache.disk.index import Entry
@@ -17,6 +20,7 @@ from loader_server.cache.entries import Entries, Facts, Key
 from loader_server.cache.fields import pack_fields, unpack_fields
 from loader_server.cache.memory import MemoryCache
 from loader_server.config.model import CacheConfig
+from loader_server.sample import resample
 from loader_server.sample.field import Field, Opaque
 from loader_server.sample.image import LazyImage
 from loader_server.sample.reader import SHRINKS, ImageReader, Pixels, Region, cut, shrunk
@@ -35,6 +39,17 @@ def open_cache(config: CacheConfig, memory: MemoryCache | None) -> "PixelCache |
     """The cache over this memory tier and the section's disk tier. It starts no thread, and survives a fork."""
     disk = DiskCache(Path(config.dir), config.disk) if config.dir and config.disk else None
     return PixelCache(memory, disk) if memory or disk else None
+
+
+@functools.cache
+def libraries() -> str:
+    """The versions of all that makes pixels. Every key covers them."""
+    resizer = f"cykooz.resizer {version('cykooz.resizer')}" if resample.has_simd() else "no SIMD resizer"
+    jpeg = features.version("libjpeg_turbo") or features.version("jpg")
+    return (
+        f"loader-server {version('loader-server')}, Pillow {version('pillow')}, libjpeg {jpeg}, "
+        f"OpenCV {cv2.__version__}, {resizer}"
+    )
 
 
 class PixelCache:
@@ -105,6 +120,24 @@ class PixelCache:
     def caching(self, key: Key, reader: ImageReader, seconds: float = 0.0) -> ImageReader:
         facts = Facts(reader.height, reader.width, 0, reader.orientation, reader.scalable)
         return self._over_memory(key, facts, self._over_disk(key, facts, lambda: reader, seconds))
+
+    def find_bytes(self, key: Key) -> Pixels | None:
+        """What `keep_bytes` has kept. It may be a view, subject to `layout`."""
+        if self.entries and (entry := self.entries.get(key)):
+            self._copy_to_disk(key)
+            return np.frombuffer(self.entries.memory.view, np.uint8, entry[0].width, entry[1])
+        if (data := self.disk.get_bytes(key) if self.disk else None) is None:
+            return None
+        if self.entries and self._may_fill(key):
+            self.entries.put(key, Facts(1, len(data)), data)
+        return np.frombuffer(data, np.uint8)
+
+    def keep_bytes(self, key: Key, seconds: float, *parts: bytes | memoryview) -> None:
+        """The parts are kept end to end. Having them saves `seconds`."""
+        if self.entries and self._may_fill(key):
+            self.entries.put(key, Facts(1, sum(map(len, parts))), *parts)
+        if self.disk and self.fills_disk:
+            self.disk.put_bytes(key, b"".join(parts), seconds)
 
     def fits(self, height: int, width: int) -> bool:
         """Whether either tier has room for such an image."""
@@ -185,12 +218,14 @@ class PixelCache:
         return DiskReader(self.disk, functools.partial(_at, key), facts, original, self.fills_disk, seconds)
 
     def _over_memory(self, key: Key, facts: Facts, reader: ImageReader) -> ImageReader:
-        if not (self.entries and (self.fills_memory or self._is_repeat(key))):
+        if not (self.entries and self._may_fill(key)):
             return reader
         return _CachedReader(self.entries, key, facts, lambda: reader, {})
 
-    def _is_repeat(self, key: Key) -> bool:
+    def _may_fill(self, key: Key) -> bool:
         """Even a single pass may come back to an image, as when it cuts a large one into pieces."""
+        if self.fills_memory:
+            return True
         repeat = key in self._recent
         self._recent.append(key)
         return repeat

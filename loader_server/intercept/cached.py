@@ -1,6 +1,5 @@
 """How the stand-ins use the pixel cache: keys for files and bytes, and reads that are checked afterwards."""
 
-import contextlib
 import io
 import os
 import stat
@@ -11,7 +10,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import numpy as np
 import xxhash
 
 from loader_server.cache.entries import Key
@@ -19,11 +17,12 @@ from loader_server.cache.pixels import PixelCache
 from loader_server.intercept.session import current
 from loader_server.runtime.inputs.reads import note_unread
 from loader_server.runtime.inputs.records import is_being_written, local_version
-from loader_server.sample.reader import Decoded, DecodedOnce, ImageReader, Pixels, Region, cut
+from loader_server.sample.reader import Decoded, DecodedOnce, ImageReader, Pixels, Region
 
 T = TypeVar("T")
 
 _WORDS = struct.Struct("QQ")
+_NOTE = 0x9E3779B97F4A7C15
 encoded_sizes: deque[int] = deque(maxlen=8)
 """Of what the user's code has just encoded. Compression as an augmentation would fill the cache with junk."""
 
@@ -56,6 +55,11 @@ def is_active() -> bool:
 def key_of(identity: int, decoder: object) -> Key:
     """`decoder` stands for the library, its version and its flags."""
     return step_key(divmod(identity, 1 << 64), decoder)
+
+
+def note_key(key: Key) -> Key:
+    """For what is known of the file with this key, apart from its pixels. Only a sound file has a note."""
+    return key[0], key[1] ^ _NOTE
 
 
 def step_key(key: Key, step: object) -> Key:
@@ -160,43 +164,16 @@ def _checked(cache: PixelCache, compute: Callable[[], T]) -> T | None:
     return result if layout == cache.layout else None
 
 
-class _Row(ImageReader):
-    """Bytes as an image of one row. They are joined only if the cache takes them."""
-
-    def __init__(self, *parts: Any) -> None:
-        self.height, self.width, self._parts = 1, sum(map(len, parts)), parts
-
-    def read(self, region: Region, shrink: int = 1) -> Pixels:
-        return cut(
-            np.frombuffer(b"".join(self._parts if region[3] else ()), np.uint8).reshape(1, -1, 1), region
-        )
-
-
-class _Lost(Exception):
-    """An entry was found, but could not be read."""
-
-
-def _lost() -> ImageReader:
-    raise _Lost
-
-
 def find_bytes(key: Key, parse: Callable[[Pixels], T]) -> T | None:
     """What `parse` makes of bytes that `keep_bytes` kept. It must give no view of them."""
     if not (cache := current.cache):
         return None
-
-    def read() -> T | None:
-        with contextlib.suppress(_Lost):
-            if found := cache.find(key, _lost):
-                return parse(found.whole().reshape(-1))
-        return None
-
     with inside:
-        return _checked(cache, read)
+        return _checked(cache, lambda: None if (kept := cache.find_bytes(key)) is None else parse(kept))
 
 
 def keep_bytes(key: Key, seconds: float, *parts: Any) -> None:
     """Having them saves `seconds`."""
     if current.cache:
         with inside:
-            current.cache.caching(key, _Row(*parts), seconds).read((0, 0, 1, 0))
+            current.cache.keep_bytes(key, seconds, *parts)

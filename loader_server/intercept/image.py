@@ -52,7 +52,7 @@ def pending_of(image: Image.Image) -> Pending | None:
 
 def loaded(image: Image.Image) -> Pending | None:
     """For methods that begin with `load`."""
-    if image.__dict__.get("tile") or image.palette:
+    if image.__dict__.get("tile") or image.palette or "_webp_key" in image.__dict__:
         image.load()
     return pending_of(image)
 

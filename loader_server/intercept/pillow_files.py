@@ -1,4 +1,4 @@
-"""Opens and loads a JPEG or PNG for Pillow, without decoding it where that can wait.
+"""Opens a file for Pillow, and loads a JPEG or PNG without decoding it where that can wait.
 
 Pillow must raise for a damaged file here, and not where the pixels are used. So decoding waits only for a file
 that the cache knows to be sound, or a JPEG in which nothing can be fatal. Any other failure is left to Pillow.
@@ -14,13 +14,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import PIL
 from PIL import Image, ImageFile, features
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.MpoImagePlugin import MpoImageFile
 from PIL.PngImagePlugin import PngImageFile
+from PIL.WebPImagePlugin import WebPImageFile
 
 from loader_server.cache.entries import Key
+from loader_server.cache.pixels import libraries
 from loader_server.decode.jpeg import Jpeg, check_header
 from loader_server.decode.jpeg_header import START, read_header
 from loader_server.decode.self_check import check_window_decoder
@@ -37,8 +38,8 @@ from loader_server.intercept.cached import (
     keep_bytes,
     key_of,
     leave_unread,
+    note_key,
     open_regular,
-    step_key,
 )
 from loader_server.intercept.image import CHANNELS, Pending, blank, make_lazy
 from loader_server.intercept.patching import Function
@@ -46,12 +47,15 @@ from loader_server.intercept.session import current, sped_up
 from loader_server.sample.image import LazyImage
 from loader_server.sample.reader import Decoded, ImageReader, Pixels, Region
 
-_LIBRARY = f"Pillow {PIL.__version__} {features.version('libjpeg_turbo')} {marshal.version}"
-_WEBP = features.version("webp")
+_LIBRARY = f"{libraries()} {features.version('webp')} {marshal.version}"
 _JPEG, _PNG = b"J", b"P"
 _CHUNK = struct.Struct(">I4s")
 _CRC_BYTES = 4
 _RESTARTS, _END = range(0xD0, 0xD8), 0xD9
+_SMALL_PIXELS = 32 * 32
+"""Pillow decodes such an image about as fast as the cache finds it, and much faster than the cache keeps it."""
+_latest_was_small = False
+"""Then the next one most likely is too, and is not looked up before it is opened."""
 
 
 class _Opened(NamedTuple):
@@ -69,10 +73,11 @@ class _Opened(NamedTuple):
 
 def open_file(original: Function, fp: Any, *args: Any, **kwargs: Any) -> Any:
     """`Image.open`. A JPEG's header is slow to parse, so its attributes come from the cache."""
+    global _latest_was_small
     if not is_active():
         return original(fp, *args, **kwargs)
-    by_name = isinstance(fp, str | bytes | os.PathLike)
-    file = open_regular(fp) if by_name else fp
+    by_name = isinstance(fp, (str, bytes, os.PathLike))
+    file = None if _latest_was_small else open_regular(fp) if by_name else fp
     version, data, key, note = _identify(file, read=type(file) is io.BytesIO)
     image: Any
     if note and note.startswith(_JPEG) and args in ((), ("r",)) and not kwargs:
@@ -88,16 +93,14 @@ def open_file(original: Function, fp: Any, *args: Any, **kwargs: Any) -> Any:
         image = original(fp, *args, **kwargs)
         if by_name and version and version != file_identity(getattr(image, "fp", None)):
             return image
+    if _latest_was_small := image.width * image.height <= _SMALL_PIXELS:
+        return image
     if type(image) in (JpegImageFile, MpoImageFile, PngImageFile) and len(image.tile) == 1:
         attributes = _attributes(image) if current.cache and not note else b""
         image._opened = _Opened(_layout(image), version, data, key, note, attributes)
-    elif key and _is_still_webp(image) and (data or is_settled(file)):
-        image._decoder = _CachedWebP(image._decoder, key)
+    elif type(image) is WebPImageFile and not image.is_animated:
+        vars(image)["_webp_key"] = key if key and (data or is_settled(file)) else None
     return image
-
-
-def _is_still_webp(image: Any) -> bool:
-    return type(image).__module__ == "PIL.WebPImagePlugin" and not image.is_animated
 
 
 def _identify(file: Any, read: bool) -> tuple[int | None, bytes | None, Key | None, bytes | None]:
@@ -107,7 +110,7 @@ def _identify(file: Any, read: bool) -> tuple[int | None, bytes | None, Key | No
     data = _whole(file) if read and not version else None
     identity = version or (bytes_identity(data) if data else None)
     key = key_of(identity, _LIBRARY) if identity else None
-    return version, data, key, find_bytes(step_key(key, "note"), bytes) if key else None
+    return version, data, key, find_bytes(note_key(key), bytes) if key else None
 
 
 def _layout(image: Any) -> tuple[Any, ...]:
@@ -155,7 +158,7 @@ def load_lazily(image: Any) -> bool:
             return False
         seconds = time.thread_time() - began
         if key:
-            keep_bytes(step_key(key, "note"), seconds, note)
+            keep_bytes(note_key(key), seconds, note)
     source = CachedImage(key, image.height, image.width, make, seconds)
     image.tile, image.readonly, image.map = [], 0, None
     make_lazy(image, Pending(LazyImage.of(source), blank(image.mode), source, key))
@@ -212,26 +215,6 @@ def _sound_jpeg(data: bytes) -> Jpeg | None:
     markers = markers[markers != 0].tobytes().partition(bytes([_END]))
     in_turn = bytes(_RESTARTS) * (len(markers[0]) // len(_RESTARTS) + 1)
     return Jpeg(data, header, 1) if markers[1] and in_turn.startswith(markers[0]) else None
-
-
-class _CachedWebP:
-    """Takes the place of Pillow's decoder for a still WebP, which gives all of the pixels in one call."""
-
-    def __init__(self, decoder: Any, key: Key) -> None:
-        self._decoder, self._key = decoder, step_key(key, _WEBP)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._decoder, name)
-
-    def get_next(self) -> Any:
-        began = time.thread_time()
-        if frame := find_bytes(self._key, lambda kept: marshal.loads(kept.data)):
-            current.counts.hits += 1
-            sped_up["Image.open"] += 1
-        elif frame := self._decoder.get_next():
-            current.counts.misses += 1
-            keep_bytes(self._key, time.thread_time() - began, marshal.dumps(frame))
-        return frame
 
 
 class _Grey(ImageReader):

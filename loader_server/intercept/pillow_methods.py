@@ -6,6 +6,7 @@ from typing import Any
 import cv2
 import numpy as np
 from PIL import Image, ImageFile
+from PIL.WebPImagePlugin import WebPImageFile
 
 from loader_server.decode.orientation import stored_window, upright
 from loader_server.intercept import image as lazy_images
@@ -14,6 +15,7 @@ from loader_server.intercept.image import Pending, blank, derived, loaded, make_
 from loader_server.intercept.patching import Function, divert
 from loader_server.intercept.pillow_files import load_lazily, open_file
 from loader_server.intercept.pillow_resize import resize
+from loader_server.intercept.pillow_webp import load_webp_lazily
 from loader_server.sample.image import LazyImage
 from loader_server.sample.reader import TURNS, ImageReader, Pixels, Region
 
@@ -27,6 +29,8 @@ def install() -> None:
     if getattr(Image.open, "__globals__", None) is vars(Image):  # A replacement must run for every file.
         divert(Image.open, open_file)
     divert(ImageFile.ImageFile.load, _load_file)
+    load_webp = WebPImageFile.load  # It has a closure, for `super`, and so cannot be diverted.
+    WebPImageFile.load = lambda self: _load_webp(load_webp, self)  # type: ignore[method-assign]
     for name, stand_in in _METHODS.items():
         divert(getattr(Image.Image, name), stand_in)
 
@@ -60,6 +64,13 @@ def _load(original: Function, image: Any) -> Any:
 
 def _load_file(original: Function, image: Any) -> Any:
     if pending_of(image) or (image.tile and is_active() and load_lazily(image)):
+        return Image.Image.load(image)
+    return original(image)
+
+
+def _load_webp(original: Function, image: Any) -> Any:
+    unloaded, key = "_webp_key" in vars(image), vars(image).pop("_webp_key", None)
+    if unloaded and image._im is None and is_active() and load_webp_lazily(image, key):
         return Image.Image.load(image)
     return original(image)
 

@@ -5,14 +5,10 @@ import functools
 import os
 import sys
 from dataclasses import dataclass
-from importlib.metadata import version
 
-import cv2
-from PIL import features
-
+from loader_server.cache.pixels import libraries
 from loader_server.config.identity import identity
 from loader_server.config.model import DatasetConfig
-from loader_server.sample import resample
 from loader_server.sources.base import SourceSpec
 from loader_server.transforms.chain import is_built_in, split_prefix
 from loader_server.transforms.containers import describe
@@ -62,13 +58,3 @@ def _installed() -> list[str]:
         with contextlib.suppress(OSError):
             names.update(name for name in os.listdir(folder) if name.endswith((".dist-info", ".egg-info")))
     return sorted(names)
-
-
-@functools.cache
-def libraries() -> str:
-    resizer = f"cykooz.resizer {version('cykooz.resizer')}" if resample.has_simd() else "no SIMD resizer"
-    jpeg = features.version("libjpeg_turbo") or features.version("jpg")
-    return (
-        f"loader-server {version('loader-server')}, Pillow {version('pillow')}, libjpeg {jpeg}, "
-        f"OpenCV {cv2.__version__}, {resizer}"
-    )

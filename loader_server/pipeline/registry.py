@@ -14,7 +14,7 @@ from loader_protocol.messages import MAX_INDEX, DatasetInfo
 from loader_protocol.report import CacheReport
 from loader_protocol.text import suggest
 from loader_server.cache.memory import MemoryCache
-from loader_server.cache.pixels import open_cache
+from loader_server.cache.pixels import libraries, open_cache
 from loader_server.config.model import Config
 from loader_server.config.reader import find_edit
 from loader_server.decode.extensions import EXTENSIONS
@@ -22,7 +22,7 @@ from loader_server.decode.self_check import check_window_decoder
 from loader_server.errors import ServerError
 from loader_server.intercept.session import install
 from loader_server.pipeline.decoder import Decoder
-from loader_server.pipeline.description import RECIPE, Description, libraries
+from loader_server.pipeline.description import RECIPE, Description
 from loader_server.pipeline.downloads import Downloads
 from loader_server.pipeline.pipeline import Pipeline
 from loader_server.pipeline.results import DatasetSummary, Inspected

@@ -61,7 +61,9 @@ def size(draw):
 
 def use_access(image):
     access = image.load()
-    access[0, 0] = access[image.width - 1, 0]
+    if image.format != "WEBP":  # Pillow 13 refuses to write to one, and earlier ones do not.
+        access[0, 0] = access[image.width - 1, 0]
+    return access[0, 0]
 
 
 def leave(image):
@@ -173,9 +175,14 @@ def test_damage_anywhere_in_a_file_shows_as_in_pillow():
         return outcome(lambda: image.crop(region).tobytes()), "after the load"
 
     draw, cache, image = random.Random(0), new_cache(), picture(64, 80)
-    sound = [encoded(image), encoded(image, restart_marker_blocks=3), encoded(image, "PNG")]
+    sound = [
+        encoded(image),
+        encoded(image, restart_marker_blocks=3),
+        encoded(image, "PNG"),
+        encoded(image, "WEBP"),
+    ]
     for trial in range(int(os.environ.get("CHAINS", 450))):
-        data = bytearray(sound[trial % 3])
+        data = bytearray(sound[trial % 4])
         at = draw.randrange(len(data))
         data[at : at + draw.choice([1, 1, 40])] = draw.choice([b"\xff", b"", draw.randbytes(2)])
         region = draw.randrange(40), draw.randrange(40), 60, 60
@@ -251,7 +258,7 @@ def test_memory_that_is_given_back_changes_nothing(photo):
 def test_a_changed_file_is_decoded_again(tmp_path):
     path, cache = tmp_path / "a.png", new_cache()
     for level in range(4):
-        Image.new("L", (9, 9), level).save(path, compress_level=0)
+        Image.new("L", (40, 40), level).save(path, compress_level=0)
         if level < 2:
             settle()
         with optimized("exact", cache):
@@ -262,8 +269,30 @@ def test_a_changed_file_is_decoded_again(tmp_path):
 def test_what_was_just_encoded_is_not_kept():
     cache = new_cache()
     with optimized("exact", cache):
-        Image.open(io.BytesIO(encoded(picture(30, 30)))).tobytes()
+        Image.open(io.BytesIO(encoded(picture(40, 40)))).tobytes()
     assert cache.memory.used == 0
+
+
+@installed
+def test_small_images_are_left_to_pillow_and_large_ones_among_them_are_kept(photo):
+    small, cache, counts = encoded(picture(32, 32)), new_cache(), CacheReport()
+    expected = Image.open(photo).tobytes()
+    with optimized("exact", cache, counts):
+        for _ in range(3):
+            assert not pending_of(Image.open(io.BytesIO(small)).convert("RGB"))
+            assert Image.open(photo).tobytes() == expected
+    assert (counts.misses, counts.hits) == (1, 2)
+
+
+@installed
+def test_a_webp_has_the_pixels_that_it_had_when_it_was_opened():
+    files = [encoded(picture(40, 40, seed), "WEBP") for seed in range(2)]
+    expected, cache = Image.open(io.BytesIO(files[0])).tobytes(), new_cache()
+    for _ in range(2):
+        with optimized("exact", cache), io.BytesIO(files[0]) as file:
+            image = Image.open(file)
+            file.seek(0), file.write(files[1])
+            assert pending_of(image.convert("RGB")) and image.tobytes() == expected
 
 
 @installed

@@ -37,7 +37,7 @@ class DiskReader(ImageReader):
             return data.reshape(shape)[:, left : left + columns]
         began = time.thread_time() - self._seconds
         original = self._original = self._original or self._open()
-        size = (3 if self.height > 1 else 1) * shrunk(self.height, shrink) * shrunk(self.width, shrink)
+        size = 3 * shrunk(self.height, shrink) * shrunk(self.width, shrink)
         lacking = self._fills and not (entry and disk.get(key))  # A damaged entry has just been removed.
         if lacking and disk.takes(key, size):
             whole = original.whole(shrink)
