@@ -1,6 +1,5 @@
 """Stand-ins for torchvision's ways from an image to a tensor, to floats and to normalised floats."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -22,6 +21,7 @@ _LONE: dict[type, Function] = {}
 _Kinds = tuple[type[torch.Tensor], ...]
 """The classes that a caller keeps."""
 _PLAIN = (torch.Tensor,)
+_NUMBERS = frozenset({int, float, np.float64})
 _LEAST_SIDE = 2
 """A side of one pixel can have any stride, from which torch's later steps guess a memory format."""
 
@@ -80,7 +80,7 @@ def _fits(shape: tuple[int, ...]) -> bool:
 
 def _pil_to_tensor(pic: Any) -> torch.Tensor | None:
     lazy = as_lazy(pic) if isinstance(pic, Image.Image) else None
-    return torch.from_numpy(lazy.pixels().copy()).permute(2, 0, 1) if lazy else None
+    return torch.from_numpy(lazy.pixels().copy().transpose(2, 0, 1)) if lazy else None
 
 
 def _convert_image_dtype(image: Any, dtype: Any = torch.float32) -> torch.Tensor | None:
@@ -112,28 +112,28 @@ def _normalize(
     floats = untouched(image) if type(image) in kinds else None
     if floats is None or floats.touched:
         return None
-    means, stds = (_numbers(values, floats.levels.shape[-3]) for values in (mean, std))
-    if not (means and stds and (steps := _normalizing(means, stds))):
+    means, stds = _numbers(mean), _numbers(std)
+    if not (means and stds and (steps := _normalizing(means, stds, floats.levels.shape[-3]))):
         return None
     if inplace:
         floats.steps += steps
         return image  # type: ignore[no-any-return]
-    return defer(dataclasses.replace(floats, steps=floats.steps + steps), image.kind)
+    return defer(Floats(floats.levels, floats.steps + steps, floats.interleaved, floats.exact), image.kind)
 
 
-def _numbers(values: Any, channels: int) -> tuple[float, ...] | None:
-    """One for each channel, or one for all. timm gives them as tensors."""
+def _numbers(values: Any) -> tuple[float, ...] | None:
+    """timm gives them as tensors."""
     if type(values) is np.ndarray or (type(values) is torch.Tensor and is_ordinary(values)):
         values = values.tolist()
-    values = tuple(values) if isinstance(values, list | tuple) else (values,)
-    return (
-        values if len(values) in (1, channels) and all(isinstance(v, int | float) for v in values) else None
-    )
+    values = tuple(values) if isinstance(values, (list, tuple)) else (values,)
+    return values if _NUMBERS.issuperset(map(type, values)) else None
 
 
 @functools.lru_cache(maxsize=64)
-def _normalizing(means: tuple[float, ...], stds: tuple[float, ...]) -> tuple[Step, ...] | None:
+def _normalizing(means: tuple[float, ...], stds: tuple[float, ...], channels: int) -> tuple[Step, ...] | None:
     """None for numbers so odd that the library may refuse them, or that one scale and shift would overflow."""
+    if not {len(means), len(stds)} <= {1, channels}:
+        return None
     if not (all(abs(mean) < 1e6 for mean in means) and all(1e-6 < abs(std) < 1e6 for std in stds)):
         return None
     return Step("add", tuple(-float(mean) for mean in means)), Step("divide", tuple(map(float, stds)))

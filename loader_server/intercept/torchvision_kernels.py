@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import cv2
@@ -11,7 +12,7 @@ from PIL import Image
 from torchvision.transforms import functional as v1
 from torchvision.transforms import v2
 
-from loader_server.intercept.floats import is_ordinary, make_real
+from loader_server.intercept.floats import defer, is_ordinary, make_real, untouched
 from loader_server.intercept.kernels import pair, speed_up, within
 from loader_server.intercept.pillow_kernels import MOST_FACTOR, changed
 from loader_server.sample.field import split_planes
@@ -32,11 +33,16 @@ def install() -> None:
     speed_up(v1.adjust_hue, functools.partial(_hue, True), "adjust_hue")
     speed_up(v2.functional.adjust_hue_image, functools.partial(_hue, False), "adjust_hue")
     speed_up(v1.F_pil.to_grayscale, _grey, "Grayscale", exact=True)
-    for function in v1.gaussian_blur, v2.functional.gaussian_blur, v2.functional.gaussian_blur_image:
+    for function in (
+        v1.gaussian_blur,
+        v2.functional.gaussian_blur_image,
+        v2.functional._misc._gaussian_blur_image_pil,
+    ):
         speed_up(function, _blur, "GaussianBlur")
     for function in v1.hflip, v2.functional.horizontal_flip_image:
         speed_up(function, _flip, "horizontal_flip", exact=True)
-    speed_up(v2.functional.resize_image, _resize, "resize")
+    speed_up(v1.F_t.resize, _resize_v1, "resize")
+    speed_up(v2.functional.resize_image, _resize_v2, "resize")
 
 
 def _is_image(tensor: Any, *dtypes: torch.dtype) -> bool:
@@ -133,23 +139,37 @@ def _flip(image: Any) -> _Result:
     return _on_tensor(image, True, cv2.flip, 1) if fits else None
 
 
-def _resize(
+def _resize_v1(img: Any, size: Any, interpolation: Any = "bilinear", antialias: Any = True) -> _Result:
+    return (
+        _resized(img, size, keeps_layout=False) if interpolation == "bilinear" and antialias is True else None
+    )
+
+
+def _resize_v2(
     image: Any, size: Any, interpolation: Any = "bilinear", max_size: Any = None, antialias: Any = True
 ) -> _Result:
-    if (
-        getattr(interpolation, "value", interpolation) != "bilinear"
-        or antialias is not True
-        or max_size is not None
-    ):
+    usual = getattr(interpolation, "value", interpolation) == "bilinear" and antialias is True
+    return _resized(image, size, keeps_layout=True) if usual and max_size is None else None
+
+
+def _resized(image: Any, size: Any, keeps_layout: bool) -> _Result:
+    """A deferred tensor stays one: its steps are linear, so they may as well follow the resize."""
+    floats = untouched(image)
+    if not _is_image(image, torch.float32 if floats else torch.uint8):
         return None
-    if not (_is_image(image, torch.uint8) and isinstance(size, list | tuple) and len(size) == 2):
+    if not (isinstance(size, list | tuple) and len(size) == 2) or tuple(size) == image.shape[1:]:
         return None
-    if tuple(size) == image.shape[1:] or not all(type(side) is int and side > 1 for side in size):
+    if not all(type(side) is int and side > 1 for side in size):
         return None
-    dense = image.permute(1, 2, 0).is_contiguous()
-    return _on_tensor(
-        image, dense, lambda pixels: LazyImage.of(Decoded(pixels)).resize(*size).pixels(not dense)
-    )
+    interleaved = keeps_layout and (floats.interleaved if floats else image.permute(1, 2, 0).is_contiguous())
+
+    def resize(pixels: Array) -> Array:
+        return LazyImage.of(Decoded(pixels)).resize(*size).pixels(planar=not interleaved)
+
+    if not floats:
+        return _on_tensor(image, interleaved, resize)
+    levels = resize(floats.levels.transpose(1, 2, 0)).transpose(2, 0, 1)
+    return defer(replace(floats, levels=levels, interleaved=interleaved))
 
 
 def _without_info(image: Image.Image | None) -> Image.Image | None:

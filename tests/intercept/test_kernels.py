@@ -37,6 +37,7 @@ def any_form(draw, image):
         lambda: v1.pil_to_tensor(image)[:, 1:, 1:],
         lambda: tv_tensors.Image(image),
         lambda: v1.to_tensor(image),
+        lambda: v2.to_dtype(v2.to_image(image), torch.float32, scale=True),
         lambda: v1.to_tensor(image) * 4 - 2,
     ]
     return draw.choice(forms)()
@@ -102,7 +103,8 @@ def flip(draw, image):
 def resize(draw, image):
     size = draw.choice([[draw.randint(1, 90), draw.randint(1, 90)]] * 4 + [20, list(image.size[::-1])])
     form = any_form(draw, image)
-    return v2.resize(form, size, antialias=draw.random() < 0.9) if isinstance(form, torch.Tensor) else image
+    resize = draw.choice([v1, v2]).resize
+    return resize(form, size, antialias=draw.random() < 0.9) if isinstance(form, torch.Tensor) else image
 
 
 def compared(value):
