@@ -37,6 +37,7 @@ FOUR = ours("crop", trainers=4)
 FOUR_CACHED = ours("crop", "default", trainers=4)
 CAPTIONS = ours("crop", "default", source="captions")
 WEBDATASET = Measurement("webdataset", "crop")
+TIMM = tuple(Measurement(name, "deit-config") for name in ("timm", "timm-prefetcher"))
 FIRST_FLOAT = ours("crop-float", "default", epochs=1, steady=False)
 
 
@@ -203,6 +204,23 @@ _OTHER: dict[str, list[Claim]] = {
             "YOLO boxes at 640 pixels, from epoch 2, all in memory",
             ours("yolo", "default"),
             (*stock("yolo"), Measurement("tuned", "yolo")),
+            3,
+        )
+    ],
+    "deit-config": [
+        Claim(
+            "The DeiT recipe in the config, from epoch 2, all in memory",
+            ours("deit-config", "default"),
+            TIMM,
+            4,
+        ),
+        Claim("The DeiT recipe in the config, no cache, `repeats=3`", ours("deit-repeats"), TIMM, 2),
+    ],
+    "buckets": [
+        Claim(
+            "Buckets at 512 pixels, from epoch 2, all in memory",
+            ours("buckets", "default"),
+            (*stock("buckets"), Measurement("tuned", "buckets")),
             3,
         )
     ],

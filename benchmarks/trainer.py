@@ -111,7 +111,8 @@ def _images(job: Job, batch: Any) -> Sized:
     work = job.measurement.work
     images: Sized = holder if batch.ndim == len(work.shape) else batch  # detection sources give a list
     found = (tuple(batch.shape[-len(work.shape) :]), batch.dtype)
-    wanted = (work.shape, getattr(torch, work.dtype))
-    if found != wanted:
+    shapes = [(3, *size) for size in work.buckets] if work.buckets else [work.shape]
+    wanted = [(shape, getattr(torch, work.dtype)) for shape in shapes]
+    if found not in wanted:
         raise ValueError(f"{job.measurement.name} gave images of {found}, not {wanted}.")
     return images

@@ -16,7 +16,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 from benchmarks.data import CLASSES, caption, labelled
-from benchmarks.workloads import MEAN, SIZE, STD
+from benchmarks.workloads import MEAN, POLICY, SIZE, STD
 
 
 def _classic() -> transforms.Compose:
@@ -52,7 +52,7 @@ def deit(folder: Path) -> ImageFolder:
         SIZE,
         is_training=True,
         color_jitter=0.3,
-        auto_augment="rand-m9-mstd0.5-inc1",
+        auto_augment=POLICY,
         interpolation="bicubic",
         re_prob=0.25,
         re_mode="pixel",

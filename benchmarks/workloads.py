@@ -10,6 +10,8 @@ MEAN = [0.485, 0.456, 0.406]
 STD = [0.229, 0.224, 0.225]
 LONGER_SIDE = 256
 COLUMNS = 64
+POLICY = "rand-m9-mstd0.5-inc1"
+BUCKETS = [(512, 512), (448, 576), (576, 448), (384, 640), (640, 384)]
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Workload:
     batch_size: int = 64
     shape: tuple[int, ...] = (3, SIZE, SIZE)
     shuffle: bool = True
+    repeats: int = 1
+    buckets: list[tuple[int, int]] | None = None  # they take the place of `shape`'s height and width
     trains: bool = False  # each batch also goes through a training step of a small CNN
 
     @property
@@ -41,6 +45,16 @@ _SIMCLR_VIEW: list[TransformConfig] = [
     _sometimes(0.8, {"ColorJitter": {"brightness": 0.8, "contrast": 0.8, "saturation": 0.8, "hue": 0.2}}),
     {"RandomGrayscale": {"p": 0.2}},
     _sometimes(0.5, {"GaussianBlur": {"kernel_size": 23}}),
+]
+_DEIT: list[TransformConfig] = [
+    {"RandomResizedCrop": {"size": SIZE, "interpolation": "bicubic"}},
+    _FLIP,
+    {"TimmRandAugment": {"policy": POLICY, "interpolation": "bicubic"}},
+    _NORMALIZE,
+    {"RandomErasing": {"p": 0.25, "value": "random"}},
+]
+_TO_BUCKET: list[TransformConfig] = [
+    {name: {"size": {"param": "size"}}} for name in ("ResizeToCover", "RandomCrop")
 ]
 
 # The heaviest workloads take small batches, so that a slow loader still gives dozens in a run.
@@ -63,6 +77,9 @@ WORKLOADS = {
         [{"Resize": {"size": [640, 640]}}, _FLIP], data="yolo", batch_size=16, shape=(3, 640, 640)
     ),
     "resized": Workload([{"Resize": {"size": LONGER_SIDE - 1, "max_size": LONGER_SIDE}}, *_CROP]),
+    "deit-config": Workload(_DEIT, data="fewer"),
+    "deit-repeats": Workload(_DEIT, data="fewer", repeats=3),
+    "buckets": Workload([*_TO_BUCKET, _FLIP, _NORMALIZE], data="fewer", batch_size=8, buckets=BUCKETS),
     "pillow-v1": Workload(code="pillow_v1"),
     "pillow-v2": Workload(code="pillow_v2"),
     "bytes": Workload(code="BytesInMemory", data="fewer"),

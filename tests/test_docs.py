@@ -11,8 +11,8 @@ from ruamel.yaml import YAML
 import loader_server
 from loader_client import RemoteDataset
 from loader_server.config.reader import read_config
+from loader_server.pipeline.recipe import Recipe
 from loader_server.sources.table import parse_source
-from loader_server.transforms.table import parse_transforms
 from tests.kit import ROOT, command_line, make_folder, run_python
 
 PAGES = [
@@ -62,7 +62,10 @@ def project(tmp_path_factory):
     """The folder that the snippets assume, with a server running for it."""
     folder = tmp_path_factory.mktemp("project")
     make_folder(folder / "photos/train", 30)
-    (folder / "data.yaml").write_text(blocks(ROOT / "docs/moving.md", "yaml")[0])
+    config = YAML().load(blocks(ROOT / "docs/moving.md", "yaml")[0])
+    for block in blocks(ROOT / "docs/batches.md", "yaml"):
+        config["datasets"].update(YAML().load(block)["datasets"])
+    YAML().dump(config, folder / "data.yaml")
     with loader_server.start(folder / "data.yaml", workers=1) as server:
         yield folder, server
 
@@ -93,11 +96,11 @@ def test_configs_parse(snippet, tmp_path, monkeypatch):
         return
     data = YAML(typ="safe").load(snippet)
     dataset = {"source": {"type": "image_folder", "root": "."}}
-    if data.keys() <= {"source", "transforms"}:
+    if data.keys() <= {"source", "params", "transforms"}:
         data = {"datasets": {"train": dataset | data}}
     for section in read_config({"datasets": {"train": dataset}} | data).settings.datasets.values():
         assert parse_source(section.source, "", tmp_path).type == section.source["type"]
-        assert len(parse_transforms(section.transforms, "", tmp_path)) >= len(section.transforms)
+        assert len(Recipe("train", section, tmp_path).transforms) >= len(section.transforms)
 
 
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: str(page.relative_to(ROOT)))

@@ -7,7 +7,7 @@ import pytest
 
 from loader_server.cli.demo.shapes import draw_shapes
 from tests.cli.running import call
-from tests.kit import ROOT, command_line, torchrun
+from tests.kit import ROOT, command_line, make_folder, torchrun
 
 EXAMPLES = ROOT / "examples"
 
@@ -38,6 +38,23 @@ def test_ensemble(config):
     text = example("ensemble.py", config, "--epochs", 1, "--members", 5)
     assert re.findall(r"seed (\d+): accuracy", text) == list(map(str, range(5)))
     assert "ensemble of 5: accuracy" in text
+
+
+def test_progressive_resizing_decodes_each_image_once(config, capsys):
+    runpy.run_path(str(EXAMPLES / "progressive.py"))["train"](
+        config.parent / "shapes" / "train", [32, 48, 64]
+    )
+    epochs = re.findall(r"(\d+) x (\d+), loss \S+ (\d+) images decoded", capsys.readouterr().out)
+    assert [(height, width) for height, width, _ in epochs] == [("32", "32"), ("48", "48"), ("64", "64")]
+    assert {decoded for *_, decoded in epochs} == {epochs[0][2]}
+
+
+def test_buckets(tmp_path, capsys):
+    for number, size in enumerate([(90, 90), (60, 110), (120, 70)]):
+        make_folder(tmp_path / str(number), 9, classes=1, size=size)
+    runpy.run_path(str(EXAMPLES / "buckets.py"))["train"](tmp_path, side=64)
+    counts = dict(re.findall(r"(\d+ x \d+): (\d+) images", capsys.readouterr().out))
+    assert counts == {"64 x 64": "9", "48 x 80": "9", "80 x 48": "9"}
 
 
 def test_ddp_scores_each_sample_once_and_resumes_on_one_rank(config, serve, tmp_path, monkeypatch, capsys):

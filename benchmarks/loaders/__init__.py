@@ -45,6 +45,8 @@ LOADERS = {
     "stock": Loader("stock DataLoader", "dataloader", "torchvision"),
     "tuned": Loader("tuned DataLoader", "dataloader", "torchvision"),
     "decoded": Loader("DataLoader over decoded tensors", "dataloader", "torchvision"),
+    "timm": Loader("timm's create_loader", "timm", "timm"),
+    "timm-prefetcher": Loader("timm's create_loader with its prefetcher", "timm", "timm"),
     "webdataset": Loader(
         "WebDataset",
         "webdataset",

@@ -7,6 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from benchmarks import torch_datasets
+from benchmarks.bucketed import Bucketed
 from benchmarks.loaders import Epochs
 from benchmarks.measurement import Job
 
@@ -17,13 +18,16 @@ _DATASETS = {"tuned": torch_datasets.tuned, "decoded": torch_datasets.decoded}
 
 def arguments(job: Job, seed: int) -> dict[str, Any]:
     measurement = job.measurement
+    workers = {"num_workers": job.cores, "persistent_workers": measurement.persistent}
+    if measurement.work.buckets:
+        dataset = Bucketed(job.folder, measurement.work, pillow=measurement.loader != "tuned")
+        return {"dataset": dataset, "batch_sampler": dataset.batches(seed), **workers}
     build = _DATASETS.get(measurement.loader, torch_datasets.stock)
     return {
         "dataset": build(str(job.folder), measurement.workload),
         "batch_size": measurement.work.batch_size,
         "shuffle": measurement.work.shuffle,
-        "num_workers": job.cores,
-        "persistent_workers": measurement.persistent,
+        **workers,
         "collate_fn": torch_datasets.collate_objects if measurement.data == "yolo" else None,
         "generator": torch.Generator().manual_seed(seed),
     }

@@ -21,7 +21,9 @@ def cache(job: Job) -> dict[str, Any]:
 
 
 def config(job: Job) -> dict[str, Any]:
-    dataset = {"source": _source(job), "transforms": job.measurement.work.transforms}
+    work = job.measurement.work
+    params = {"size": work.buckets[0]} if work.buckets else {}
+    dataset = {"source": _source(job), "params": params, "transforms": work.transforms}
     return {"workers": job.cores, "cache": cache(job), "datasets": {"data": dataset}}
 
 
@@ -34,9 +36,8 @@ def prepare(job: Job) -> None:
 
 def epochs(job: Job, seed: int, address: str) -> Iterator[RemoteDataset]:
     work = job.measurement.work
-    return itertools.repeat(
-        RemoteDataset(address, "data", batch_size=work.batch_size, shuffle=work.shuffle, seed=seed)
-    )
+    order = {"shuffle": work.shuffle, "seed": seed, "repeats": work.repeats, "buckets": work.buckets}
+    return itertools.repeat(RemoteDataset(address, "data", batch_size=work.batch_size, **order))
 
 
 def _source(job: Job) -> dict[str, Any]:

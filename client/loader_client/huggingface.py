@@ -41,7 +41,8 @@ class RemoteTrainerMixin(_Trainer):  # type: ignore[misc]
     def get_train_dataloader(self) -> Any:
         if not isinstance(self.train_dataset, RemoteDataset):
             return super().get_train_dataloader()
-        self.args.per_device_train_batch_size = self._train_batch_size = self.train_dataset.batch_size
+        if batch_size := self.train_dataset.batch_size:
+            self.args.per_device_train_batch_size = self._train_batch_size = batch_size
         return _Batches(self.train_dataset, self.to_inputs)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -54,7 +55,7 @@ class RemoteTrainerMixin(_Trainer):  # type: ignore[misc]
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         if not isinstance(test_dataset, RemoteDataset):
             return super().get_test_dataloader(test_dataset)
-        self.args.per_device_eval_batch_size = test_dataset.batch_size
+        self.args.per_device_eval_batch_size = test_dataset.batch_size or self.args.per_device_eval_batch_size
         return _Evaluation(test_dataset, self.to_inputs, self.accelerator)
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
@@ -114,7 +115,7 @@ def _refuse_miscount(batches: int, accumulated: int) -> None:
 
 
 def _step(dataset: RemoteDataset) -> int:
-    return dataset.batch_size * dataset.world_size
+    return (dataset.batch_size or 1) * dataset.world_size
 
 
 class _Batches:

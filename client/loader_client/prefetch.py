@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
+from loader_client.cursor import Position
 from loader_client.errors import LoaderError
 from loader_client.order import EpochOrder
 from loader_client.receive.pending import Assemble, PendingBatch
@@ -30,17 +29,25 @@ class Prefetch:
     """The batches of one pass. It lives on the trainer's thread."""
 
     order: EpochOrder
+    start: Position
     _steps: Iterator[Step]
+    _stride: int
     _receiver: Receiver
     _counts: Counts
     _speculative: bool
     _queue: deque[tuple[Step, PendingBatch]] = field(default_factory=deque)
     taken: int = 0
     """Steps that have been handed out, or have failed."""
-    reached: int = 0
+    _latest: Step | None = None
 
     def __len__(self) -> int:
         return len(self._queue)
+
+    @property
+    def reached(self) -> Position:
+        if (step := self._latest) is None:
+            return self.start
+        return self.start._replace(samples=step.reached, complete=step.last, by_bucket=step.by_bucket)
 
     def fill(self, depth: int, receiver: Receiver, assemble: Assemble) -> None:
         """Have `depth` batches prefetched, or all that remain."""
@@ -52,16 +59,15 @@ class Prefetch:
             step = resubmit.pop(0) if resubmit else next(self._steps, None)
             if step is None:
                 return
-            positions = np.arange(step.positions.start, step.positions.stop)
-            batch = PendingBatch(self.order, positions, assemble, speculative=self._speculative)
+            batch = self._pending(step, assemble)
             self._queue.append((step, batch))
             receiver.submit(batch, self._counts.waited)
 
-    def take(self, refill: Callable[[], None]) -> tuple[Step, Any]:
+    def take(self, refill: Callable[[], None]) -> Any:
         """The next batch. It leaves the queue only once it is returned, or has raised an error of its own."""
         step, batch = self._queue[0]
         if _consumed(batch):  # An interrupt came while it was being handed over.
-            batch = PendingBatch(self.order, batch.positions, batch.assemble)
+            batch = self._pending(step, batch.assemble)
             self._queue[0] = step, batch
             self._receiver.submit(batch, self._counts.waited)
         counts, asked = self._counts, time.monotonic()
@@ -82,10 +88,16 @@ class Prefetch:
         counts.shared += batch.shared
         counts.replaced += len(batch.replaced)
         self._advance()
-        return step, result
+        return result
+
+    def _pending(self, step: Step, assemble: Assemble) -> PendingBatch:
+        params = self.start.params | (step.params or {})
+        return PendingBatch(
+            self.order, step.positions, assemble, "", self._speculative, params, self._stride, step.alike
+        )
 
     def _advance(self) -> None:
-        self.reached = self._queue.popleft()[0].reached
+        self._latest = self._queue.popleft()[0]
         self.taken += 1
 
     def confirm(self) -> None:

@@ -1,13 +1,11 @@
 """The user's sampler: how to draw from it repeatably, and whether it takes one rank's share by itself."""
 
 import contextlib
-import copy
 import re
 from collections.abc import Iterable, Iterator
 from numbers import Integral
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from loader_protocol.generators import Generators, keeping_states, scramble, set_global_seeds
@@ -16,7 +14,7 @@ _MEMBER = "(replica|shard|process|proc|worker|part|partition|gpu|device|host)"
 _RANK = re.compile(r"(\w+_)?rank(_id)?")
 _MEMBER_NUMBER = re.compile(rf"{_MEMBER}(_?(id|idx|index))?")
 _WORLD_SIZE = re.compile(rf"(\w+_)?world(_?size)?|(n_?|num_|total_)?({_MEMBER}|rank)e?s|{_MEMBER}_count")
-_DEEPEST = 8
+DEEPEST = 8
 _MOST_WRAPPED = 64
 
 
@@ -36,41 +34,33 @@ def find_share(sampler: Any, depth: int = 0) -> Share | None:
         rank = _number(sampler, _MEMBER_NUMBER)
     if rank is not None or isinstance(getattr(sampler, "num_replicas", None), Integral):
         return None if world_size == 1 else Share(sampler, rank, world_size)
-    for value in _attributes(sampler).values() if depth < _DEEPEST else ():
+    for value in _attributes(sampler).values() if depth < DEEPEST else ():
         values = value.values() if isinstance(value, dict) else value
         few = isinstance(value, list | tuple | dict) and len(value) <= _MOST_WRAPPED
-        for inner in filter(_is_sampler, values if few else [value]):
+        for inner in filter(is_sampler, values if few else [value]):
             if share := find_share(inner, depth + 1):
                 return share
     return None
 
 
 @contextlib.contextmanager
-def seeded(sampler: Any, seed: int, epoch: int) -> Iterator[None]:
+def seeded(sampler: Any, seed: int, epoch: int, batches: bool) -> Iterator[None]:
     """Set the sampler's epoch, seed every generator that it may draw from, and put those back afterwards."""
     owned = Generators(sampler)
     with keeping_states(owned.found):
         # Before `set_epoch`, which may draw too, or seed a generator in a way of its own.
         owned.seed(seed)
         _seed_globals(scramble(seed))
-        if hasattr(sampler, "set_epoch"):
-            sampler.set_epoch(epoch)
+        # torch's BatchSampler leaves it to the loop to set the epoch of the sampler that it wraps.
+        for each in (sampler, getattr(sampler, "sampler", None) if batches else None):
+            if each is not None and hasattr(each, "set_epoch"):
+                each.set_epoch(epoch)
+                break
         # Saved states hold checksums of draws under exactly these seeds.
         _seed_globals(seed)
         if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
             generator.manual_seed(seed)
         yield
-
-
-def scratch_copy(sampler: Any, depth: int = 0) -> Any:
-    """A copy whose draw neither counts up the original's epoch nor shuffles its lists. It shares the dataset."""
-    twin = copy.copy(sampler)
-    for name, value in _attributes(sampler).items():
-        if isinstance(value, list | dict | np.ndarray):
-            vars(twin)[name] = copy.copy(value)
-        elif _is_sampler(value) and depth < _DEEPEST:
-            vars(twin)[name] = scratch_copy(value, depth + 1)
-    return twin
 
 
 def _seed_globals(seed: int) -> None:
@@ -81,7 +71,7 @@ def _attributes(value: object) -> dict[str, Any]:
     return dict(getattr(value, "__dict__", {}))
 
 
-def _is_sampler(value: object) -> bool:
+def is_sampler(value: object) -> bool:
     other = isinstance(value, Iterator | torch.utils.data.Dataset) or hasattr(value, "__getitem__")
     return isinstance(value, Iterable) and not other
 

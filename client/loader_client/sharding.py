@@ -1,14 +1,18 @@
 """Which rank of how many this process is, and which positions of an epoch it takes in each step."""
 
+import itertools
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch.distributed
 
 from loader_client.errors import LoaderError
+from loader_client.order import Indices
 from loader_client.samplers import Share
+from loader_protocol.messages import Params
 
 
 @dataclass
@@ -74,11 +78,17 @@ def _discover() -> tuple[int, int]:
 
 
 class Step(NamedTuple):
-    positions: range
+    positions: Indices
     """This rank's. With padding they may reach past the end of the epoch, and then wrap round."""
     reached: int
     """How many samples of the epoch all ranks together have had after this step."""
     last: bool
+    by_bucket: tuple[int, ...] = ()
+    """`reached`, for each bucket."""
+    params: Params | None = None
+    """What this batch sets, over the parameters of its pass."""
+    alike: Indices | None = None
+    """The positions whose samples had best replace a bad one."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +101,8 @@ class Sharding:
     """Repeat samples where there is no other way to give every rank the same number of steps."""
     share: tuple[int, int] | None = None
     """The rank and world size of a sampler that shards itself, whose order is not cut again."""
+    interleaved: bool = False
+    """Neighbouring positions go to different ranks. Otherwise a rank's part of a step is in one piece."""
 
     @property
     def ranks(self) -> tuple[int, int]:
@@ -99,7 +111,12 @@ class Sharding:
     def count(self, length: int, start: int = 0) -> int:
         """This rank's steps from position `start` to the end of an epoch of `length`."""
         full, tail_widths = self._widths(length - start)
-        return full + sum(width > self.rank for width in tail_widths)
+        return full + sum(bool(self._part(start, width)) for width in tail_widths)
+
+    def samples(self, length: int) -> int:
+        full, tail_widths = self._widths(length)
+        starts = itertools.accumulate(tail_widths, initial=0)
+        return full * self.batch_size + sum(map(len, map(self._part, starts, tail_widths)))
 
     def steps(self, length: int, start: int = 0) -> Iterator[Step]:
         full, tail_widths = self._widths(length - start)
@@ -108,11 +125,18 @@ class Sharding:
         offset = self.share[0] * length if self.share else 0
         for number in range(count):
             width = self.batch_size * self.world_size if number < full else tail_widths[number - full]
-            share, extra = divmod(width, self.world_size)
-            first = offset + start + self.rank * share + min(self.rank, extra)
+            part = self._part(start, width)
             start += width
-            positions = range(first, first + share + (self.rank < extra))
+            positions = np.arange(offset + part.start, offset + part.stop, part.step)
             yield Step(positions, min(start, length), number == count - 1)
+
+    def _part(self, start: int, width: int) -> range:
+        """This rank's positions among those of a step."""
+        if self.interleaved:
+            return range(start + (self.rank - start) % self.world_size, start + width, self.world_size)
+        share, extra = divmod(width, self.world_size)
+        first = start + self.rank * share + min(self.rank, extra)
+        return range(first, first + share + (self.rank < extra))
 
     def _widths(self, remaining: int) -> tuple[int, list[int]]:
         """The number of full steps, and the sizes over all ranks of the steps that follow them."""

@@ -60,9 +60,7 @@ def command(path: str, cache_dir: str | None, clear: bool, as_json: bool) -> Non
         say(f"{config.dir} holds {decimal(ledger.used)} of at most {decimal(limit)}.")
         say(f"  {ledger.entries:,} entries, last used {when}.")
     if indexes:
-        say(
-            f"  Shard indexes and flat copies take {decimal(indexes)}. Delete indexes-* while no server runs."
-        )
+        say(f"  Indexes and flat copies take {decimal(indexes)}. Delete indexes-* while no server runs.")
 
 
 def _section(path: str, cache_dir: str | None) -> CacheConfig:

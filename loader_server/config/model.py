@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
 
 from loader_server.config.fields import Location, Section, expecting, locate
+from loader_server.config.params import Declared
 
 CACHE_DIR_VARIABLE = "LOADER_SERVER_CACHE_DIR"
 
@@ -66,6 +67,7 @@ class CacheConfig(Section):
 class DatasetConfig(Section):
     source: dict[str, Any]
     transforms: Annotated[list[Any], BeforeValidator(lambda items: [] if items is None else items)] = []
+    params: Declared = Field({}, description="Numbers in the transforms that a trainer may set.")
     on_error: Literal["raise", "replace"] = "raise"
     max_bad: float = Field(0.01, ge=0, le=1, description="The share of samples that may be replaced.")
     exif: Literal["apply", "ignore"] = "apply"

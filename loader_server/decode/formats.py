@@ -11,15 +11,19 @@ from PIL import Image, UnidentifiedImageError
 from loader_server.config.model import DatasetConfig
 from loader_server.decode.deep import by_opencv, is_deep_grey, stored_bits
 from loader_server.decode.jpeg import Jpeg
-from loader_server.decode.jpeg_header import START, read_header
+from loader_server.decode.jpeg_header import END, START, read_header
 from loader_server.decode.orientation import orientation_of, read_orientation, undone, upright
 from loader_server.decode.png import without_large_chunks
 from loader_server.decode.tiff import Layout, read_layout
 from loader_server.decode.tones import Unsettled, check_contrast, flattened, is_dull, to_8_bits
 from loader_server.decode.whole import check_size, decoding, open_image, stored_values, to_rgb
 from loader_server.errors import BadSample
-from loader_server.sample.reader import Decoded, ImageReader, Pixels
+from loader_server.sample.reader import TURNS, Decoded, ImageReader, Pixels
 
+HEADER_BYTES = 32 << 10
+"""The header of most JPEGs ends within so many."""
+
+_ORIENTATION_MARKS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
 _OTHER_READER = "read it in a `python` source, with tifffile or rasterio"
 
 
@@ -71,6 +75,30 @@ def open_reader(data: bytes, apply_exif: bool, max_pixels: int, how: Conversion 
             reader = Converted(upright(pixels, orientation_of(image)) if apply_exif else pixels)
     reader.scaled = scaled
     return reader
+
+
+def has_whole_header(start: bytes) -> bool:
+    """Whether the start of a file is enough for `upright_size`. Only a JPEG has its orientation there for sure."""
+    try:
+        return start.startswith(START) and bool(read_header(start + END))
+    except BadSample:
+        return False
+
+
+def upright_size(data: bytes, apply_exif: bool, max_pixels: int) -> tuple[int, int]:
+    """The height and width that `open_reader` would give. Only a file that may be turned is decoded for that."""
+    if data.startswith(START):
+        reader = open_reader(data + END, apply_exif, max_pixels)
+        return reader.height, reader.width
+    with decoding():
+        if tiff := read_layout(data):
+            size, orientation = (tiff.height, tiff.width), tiff.orientation
+        else:
+            image = open_sized(data, max_pixels)
+            if apply_exif and image.format == "PNG" and any(mark in data for mark in _ORIENTATION_MARKS):
+                image.load()  # Its metadata may follow its pixels.
+            size, orientation = (image.height, image.width), orientation_of(image)
+    return size[::-1] if apply_exif and orientation in TURNS and TURNS[orientation].transpose else size
 
 
 def open_sized(data: bytes, max_pixels: int) -> Image.Image:

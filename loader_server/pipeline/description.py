@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from loader_server.cache.pixels import libraries
 from loader_server.config.identity import identity
 from loader_server.config.model import DatasetConfig
+from loader_server.pipeline.recipe import Recipe
 from loader_server.sources.base import SourceSpec
-from loader_server.transforms.chain import is_built_in, split_prefix
+from loader_server.transforms.chain import is_built_in
 from loader_server.transforms.containers import describe
-from loader_server.transforms.transform import Transform
 
 SHARING = ("source", "decoding", "prefix", "rest", "errors", "code", "files", "libraries")
 """Trainers share finished samples if all parts are equal."""
@@ -25,7 +25,7 @@ RECIPE = ("source options", "decoding", "prefix", "rest", "errors", "code")
 @dataclass(frozen=True)
 class Description:
     source: SourceSpec
-    transforms: list[Transform]
+    recipe: Recipe
     options: DatasetConfig
     code: list[str]
     """The digests of the user's modules."""
@@ -33,15 +33,18 @@ class Description:
     """A digest of each other file that the user's code read while it was built."""
 
     def identity(self, parts: tuple[str, ...] = SHARING) -> str:
-        prefix, rest = split_prefix(self.transforms)
+        prefix, varying = self.recipe.prefix, list(self.recipe.varying.items())
+        params = self.options.model_dump(include={"params"})
         values = {
             "source": self.source.identity,
             "source options": self.source.model_dump(include={"optimize", "parts"}),
-            "decoding": self.options.model_dump(exclude={"source", "transforms", "on_error", "max_bad"}),
+            "decoding": self.options.model_dump(
+                exclude={"source", "transforms", "params", "on_error", "max_bad"}
+            ),
             "prefix": describe(prefix),
             "prefix inputs": (self.code, self.files) if any(each.runs_user_code for each in prefix) else None,
             "prefix libraries": None if all(map(is_built_in, prefix)) else _installed(),
-            "rest": describe(rest),
+            "rest": describe(self.recipe.rest) + ([varying, params] if varying else []),
             "errors": (self.options.on_error, self.options.max_bad),
             "code": self.code,
             "files": self.files,

@@ -19,6 +19,8 @@ class Keys:
     known_bad: frozenset[int] = frozenset()
     will_recur: bool = True
     """Whether the samples are likely to be wanted again, and so are worth keeping in memory."""
+    params: str = ""
+    """As `read_params` gives them."""
 
     def seeds(self) -> Words:
         """One word for each sample, from which all its randomness follows."""

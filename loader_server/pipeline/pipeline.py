@@ -4,7 +4,7 @@ import itertools
 import pickle
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import xxhash
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from loader_server.cache.entries import Key
 from loader_server.cache.pixels import PixelCache
+from loader_server.errors import ServerError
 from loader_server.intercept.session import activated
 from loader_server.pipeline.decoder import Decoder
 from loader_server.pipeline.description import CACHING, Description
@@ -20,6 +21,7 @@ from loader_server.pipeline.keys import Keys
 from loader_server.pipeline.read_ahead import ReadAhead
 from loader_server.pipeline.results import DatasetSummary, Failure
 from loader_server.pipeline.retries import Retries
+from loader_server.pipeline.sizes import Sizes
 from loader_server.runtime.inputs.reads import Reads
 from loader_server.runtime.inputs.records import is_being_written
 from loader_server.sample.field import Planes, Value
@@ -27,7 +29,6 @@ from loader_server.sample.image import LazyImage
 from loader_server.sample.sample import Sample
 from loader_server.sources.base import SampleKey
 from loader_server.sources.versions import FileVersions
-from loader_server.transforms.chain import Chain, split_prefix
 from loader_server.transforms.containers import run
 from loader_server.transforms.transform import Draws
 
@@ -37,7 +38,7 @@ class Computation:
     """A chunk's samples, which are computed as they are taken, and what they were then made from."""
 
     samples: Iterable[Flat | Failure] | Stacked
-    versions: NDArray[np.uint64]
+    versions: NDArray[np.uint64] = field(default_factory=lambda: np.zeros(0, np.uint64))
     reads: Reads | None = None
 
     def basis(self) -> bytes:
@@ -56,6 +57,7 @@ class Pipeline:
         decoder: Decoder,
         versions: FileVersions,
         cache: PixelCache | None,
+        sizes: Sizes | None,
         retries: Retries,
     ) -> None:
         self.summary, self.source, self.decoder, self.retries = summary, decoder.source, decoder, retries
@@ -63,9 +65,10 @@ class Pipeline:
         # The user's code reaches the cache through its library calls, and not by index.
         self._versions, self._cache = versions, None if self.source.has_state else cache
         self._activated = activated(self.source.optimize, cache, decoder.counts)
-        self._prefix, rest = split_prefix(description.transforms)
-        self._chain = Chain(rest)
-        self._split = self.source.splitter(decoder.options.max_pixels) if description.transforms else None
+        self._recipe, self._sizes = description.recipe, sizes
+        self._chain = self._recipe.chain("")
+        """For the parameters of the chunk that is being computed."""
+        self._split = self.source.splitter(decoder.options.max_pixels) if self._recipe.transforms else None
         self._columns = self.source.columns()
         self.on_read: Callable[[Sample], None] | None = None
         """Is shown each sample that is read, before any transform."""
@@ -78,11 +81,13 @@ class Pipeline:
 
         `downloading` says that `download_ahead` has been called for them.
         """
+        if refusal := self._take_params(keys):
+            return refusal
         if self.cache:
             self.cache.fills_memory, self.cache.fills_disk = keys.will_recur, True
         if self.source.has_state:
             reads = Reads()
-            return Computation(self._each_of_user(keys, reads), np.zeros(0, np.uint64), reads)
+            return Computation(self._each_of_user(keys, reads), reads=reads)
         cache, indices = self._cache if cached else None, keys.indices
         versions = self._look_up(indices, keys.pass_count, cache)
         if cache and versions.any(1).all() and (stacked := self._stacked(keys, versions ^ self._salt, cache)):
@@ -97,9 +102,17 @@ class Pipeline:
         self._download(indices, self._look_up(indices, 0, self._cache), self._cache)
 
     def listed(self, name: str, keys: Keys) -> Computation:
-        """Labels, paths and the like travel as samples do."""
-        values = map(self.source.lists()[name], keys.indices.tolist())
-        return Computation(map(flatten, values), np.zeros(0, np.uint64))
+        """Labels, paths and the like travel as samples do. "params" only tries the parameters."""
+        values: Iterable[object]
+        if name == "params":
+            if refusal := self._take_params(keys):
+                return refusal
+            values = [None] * len(keys.indices)
+        elif name == "sizes" and self._sizes:
+            values = self._sizes.of(keys, self.retries.knowing(keys.known_bad, self.source.is_being_written))
+        else:
+            values = map(self.source.lists()[name], keys.indices.tolist())
+        return Computation(value if isinstance(value, Failure) else flatten(value) for value in values)
 
     def is_cached(self, computation: Computation) -> bool:
         """Whether the pixel cache has the images of the chunk that was computed last."""
@@ -116,6 +129,15 @@ class Pipeline:
         if self.source.has_state:
             return bool(basis and pickle.loads(basis).are_current())  # From a worker of this server.
         return Computation((), self._versions.current(indices, pass_count)).basis() == basis
+
+    def _take_params(self, keys: Keys) -> Computation | None:
+        """Gives a failure for each sample if the transforms refuse the values."""
+        try:
+            self._chain = self._recipe.chain(keys.params)
+        except ServerError as error:
+            message = f"{self.summary.info.name} cannot take the parameters {keys.params}. {error}"
+            return Computation([Failure(message, replaceable=False)] * len(keys.indices))
+        return None
 
     def _each_of_user(self, keys: Keys, reads: Reads) -> Iterator[Flat | Failure]:
         """The user's Dataset may give mere rows of numbers, so each microsecond counts."""
@@ -164,7 +186,7 @@ class Pipeline:
             keys = versions ^ self._salt
             for row in np.flatnonzero(kept & ~cache.holds(keys, any_shrink=True)):
                 kept[row] = downloads.holds(indices.item(row)) or cache.is_on_disk(tuple(keys[row].tolist()))
-        self.source.read_ahead(indices[~kept].tolist())
+        self.source.read_ahead([index for index, _ in itertools.groupby(indices[~kept].tolist())])
 
     def _each(
         self, keys: Keys, versions: NDArray[np.uint64], cache: PixelCache | None
@@ -177,16 +199,21 @@ class Pipeline:
 
         def one(index: int, row: int) -> Flat:
             if not any(known[row]):
-                known[row] = versions[row] = self._versions.before_read(index)
+                known[row] = versions[row] = list(self._versions.before_read(index))
             key = SampleKey(index, seeds[row], keys.epoch)
             tiers = cache.without_disk() if cache and row in late else cache
 
             def read() -> Sample:
-                sample = self._read(key)
+                sample = passed_on.pop(row, None) or self._read(key)
                 # A key outlasts this run, and a file may return to the version in it.
-                if tiers and tiers.disk and (now := self._versions.before_read(index)) != tuple(known[row]):
+                if tiers and tiers.disk and (now := list(self._versions.before_read(index))) != known[row]:
                     known[row] = now
                     raise _Changed
+                if indices[row + 1 : row + 2] == [index] and known[row + 1] in (known[row], [0, 0]):
+                    sample.map_images(LazyImage.for_many_reads)
+                    passed_on.clear()
+                    passed_on[row + 1] = Sample(dict(sample.fields))
+                    known[row + 1] = versions[row + 1] = known[row]
                 return sample
 
             try:
@@ -198,6 +225,8 @@ class Pipeline:
         rows: Iterable[int] = range(len(indices))
         begun: dict[int, LazyImage] = {}
         late: set[int] = set()
+        passed_on: dict[int, Sample] = {}
+        """What a row has read, for the next if that has the same index. One decode then serves both."""
         if cache and cache.disk:
             ahead = ReadAhead(
                 cache, len(self.source.field_names), self._chain, self.decoder.options.max_pixels
@@ -258,8 +287,8 @@ class Pipeline:
             sample = self._split(sample)
         if self.on_read:
             self.on_read(sample)
-        if self._prefix:
-            run(self._prefix, sample, ())
+        if prefix := self._recipe.prefix:
+            run(prefix, sample, ())
             # Also with no cache, so that later transforms see the same pixels with and without.
             sample.map_images(LazyImage.computed)
         return sample

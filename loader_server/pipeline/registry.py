@@ -10,12 +10,14 @@ from pathlib import Path
 
 import cv2
 
+from loader_protocol.hashing import digest
 from loader_protocol.messages import MAX_INDEX, DatasetInfo
 from loader_protocol.report import CacheReport
 from loader_protocol.text import suggest
 from loader_server.cache.memory import MemoryCache
 from loader_server.cache.pixels import libraries, open_cache
 from loader_server.config.model import Config
+from loader_server.config.params import defaults
 from loader_server.config.reader import find_edit
 from loader_server.decode.extensions import EXTENSIONS
 from loader_server.decode.self_check import check_window_decoder
@@ -25,8 +27,10 @@ from loader_server.pipeline.decoder import Decoder
 from loader_server.pipeline.description import RECIPE, Description
 from loader_server.pipeline.downloads import Downloads
 from loader_server.pipeline.pipeline import Pipeline
+from loader_server.pipeline.recipe import Recipe
 from loader_server.pipeline.results import DatasetSummary, Inspected
 from loader_server.pipeline.retries import Retries
+from loader_server.pipeline.sizes import FOLDER, Sizes
 from loader_server.pipeline.survey import check_images
 from loader_server.runtime.inputs.recorder import Recorder
 from loader_server.runtime.inputs.records import Inputs, count_changes
@@ -39,8 +43,6 @@ from loader_server.sources.storage.listing import is_image
 from loader_server.sources.storage.urls import redact
 from loader_server.sources.table import parse_source
 from loader_server.sources.versions import FileVersions
-from loader_server.transforms.chain import Chain
-from loader_server.transforms.table import parse_transforms
 
 _USER_CODE = "user code"
 """Modules are imported once, and may remember what they read. So all user code shares one set of inputs."""
@@ -66,14 +68,13 @@ class DatasetRegistry:
         self._inputs: defaultdict[str, Inputs] = defaultdict(Inputs)
         self._owners: dict[str, set[str]] = {}
         """For each source, the keys of `_inputs` that it depends on."""
-        self._specs, self._transforms = {}, {}
+        self._specs, self._recipes = {}, {}
         for name, section in config.settings.datasets.items():
             with self._recording(_USER_CODE):
                 self._specs[name] = parse_source(section.source, f"datasets.{name}.source", config.base)
-                where = f"datasets.{name}.transforms"
-                self._transforms[name] = parse_transforms(section.transforms, where, config.base)
+                self._recipes[name] = Recipe(name, section, config.base)
             with _blaming(name):
-                Chain(self._transforms[name])  # It refuses some orders of transforms.
+                self._recipes[name].chain("")  # It refuses some orders of transforms.
         self._sources: dict[str, Source | None] = {}
         self._datasets: dict[str, Pipeline] = {}
         self._file_versions: dict[Source, FileVersions] = {}
@@ -141,7 +142,7 @@ class DatasetRegistry:
 
     def _owners_of(self, name: str) -> set[str]:
         runs_user_code = self._specs[name].runs_user_code or any(
-            t.runs_user_code for t in self._transforms[name]
+            t.runs_user_code for t in self._recipes[name].transforms
         )
         return self._owners[self._specs[name].identity] | ({_USER_CODE} if runs_user_code else set())
 
@@ -179,6 +180,7 @@ class DatasetRegistry:
             self._decoder(source, description),
             self._file_versions[source],
             self.cache,
+            self._sizes(source, description),
             Retries(name, source.name, self._config.settings.sample_timeout / 3),
         )
 
@@ -192,6 +194,17 @@ class DatasetRegistry:
                 decoder.neighbour = disk
         return decoder
 
+    def _sizes(self, source: Source, description: Description) -> Sizes | None:
+        if not source.images:
+            return None
+        # Until a remote file is downloaded, only versions that are made to last show a change to it.
+        versioned = not source.is_remote or (self.cache and self.cache.disk)
+        name = digest(description.source.identity, description.options.exif)
+        path = self._cache_dir / FOLDER / name / "sizes" if self._cache_dir and versioned else None
+        return Sizes(
+            source.images, description.options, self._file_versions[source] if versioned else None, path
+        )
+
     def _describe(self, name: str) -> Description:
         read = self._inputs[_USER_CODE].files.values() if _USER_CODE in self._owners_of(name) else ()
         code = sorted(file.digest for file in read if file.path.endswith(".py"))
@@ -201,11 +214,12 @@ class DatasetRegistry:
             if not file.path.endswith(".py")
         }
         return Description(
-            self._specs[name], self._transforms[name], self._config.settings.datasets[name], code, files
+            self._specs[name], self._recipes[name], self._config.settings.datasets[name], code, files
         )
 
 
 def _summarise(name: str, source: Source, description: Description) -> DatasetSummary:
+    params = description.options.params
     info = DatasetInfo(
         name,
         source.size,
@@ -215,13 +229,16 @@ def _summarise(name: str, source: Source, description: Description) -> DatasetSu
         libraries(),
         list(source.classes),
         list(source.category_ids),
-        list(source.lists()),
-        random=source.has_state or Chain(description.transforms).draws > 0,
+        [*source.lists(), *(["sizes"] if source.images else []), *(["params"] if params else [])],
+        random=source.has_state or description.recipe.chain("").draws > 0,
         files=dict(itertools.islice(description.files.items(), _COMPARED_FILES)),
         former_fingerprint=source.former_fingerprint,
         max_bad=description.options.max_bad,
+        params=defaults(params),
     )
-    return DatasetSummary(info, source.min_chunk, source.has_state, source.persistent, description.identity())
+    return DatasetSummary(
+        info, source.min_chunk, source.has_state, source.persistent, description.identity(), params=params
+    )
 
 
 @contextmanager

@@ -1,10 +1,11 @@
 """What the server learns from a pipeline. It imports no image library, since the server must not."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from loader_protocol.messages import DatasetInfo
 from loader_protocol.samples import Plain
+from loader_server.config.params import Param
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class DatasetSummary:
     """Trainers share samples if they have the same seed, and their datasets have the same identity."""
     secret: bytes = b""
     """If set, it serves only the trainer that knows this, and only requests with a `Fetch`."""
+    params: dict[str, Param] = field(default_factory=dict)
 
 
 class Inspected(NamedTuple):

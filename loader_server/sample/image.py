@@ -93,7 +93,7 @@ class LazyImage(Field):
         """The same image, which decodes once however many regions are taken from it."""
         if self.resizing or isinstance(self.reader, _Remapped):
             return self.computed()
-        return self.with_reader(DecodedOnce(self.reader))
+        return self if isinstance(self.reader, DecodedOnce) else self.with_reader(DecodedOnce(self.reader))
 
     def crop(self, region: Region) -> Self:
         if self.resizing and (self.resizing.flip_rows or self.resizing.flip_columns):

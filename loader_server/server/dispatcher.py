@@ -97,7 +97,18 @@ class Dispatcher:
         slab = self._slabs[chunk] = self._arena.lend(self._slab_size(chunk))
         known_bad, verdict = self.bad.among(dataset, chunk.keys), self._verdict(chunk)
         field, seed = group.field_name, group.seed
-        task = Task(dataset, field, seed, chunk.epoch, chunk.keys, chunk.pass_count, slab, known_bad, verdict)
+        task = Task(
+            dataset,
+            field,
+            seed,
+            chunk.epoch,
+            chunk.keys,
+            chunk.pass_count,
+            slab,
+            known_bad,
+            verdict,
+            params=group.params,
+        )
         if (totals := self._profile_of(chunk)) and totals.wants_trace():
             task = task._replace(traced=True)
         if chunk.fetch:

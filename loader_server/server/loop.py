@@ -34,7 +34,7 @@ from loader_protocol.text import suggest
 from loader_server.config.model import Config
 from loader_server.pipeline.results import Inspected
 from loader_server.runtime.logs import log
-from loader_server.server.checks import read_keys
+from loader_server.server.checks import read_request
 from loader_server.server.dispatcher import Dispatcher
 from loader_server.server.handshakes import Handshakes
 from loader_server.server.scheduler import Reply
@@ -159,10 +159,10 @@ class ServerLoop:
         client = self._clients.get(peer)
         match message:
             case Request() if client:
-                keys = read_keys(message, client)
-                if isinstance(keys, Refusal):
-                    return keys
-                self._scheduler.request(client, message, keys)
+                wanted = read_request(message, client)
+                if isinstance(wanted, Refusal):
+                    return wanted
+                self._scheduler.request(client, message, *wanted)
             case Confirm(number) if client:
                 self._scheduler.confirm(client, number)
             case Cancel(number) if client:

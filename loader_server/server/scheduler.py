@@ -5,6 +5,7 @@ Its public methods are events, and `instructions` gives what must then be done.
 - A request is planned from its first key to its last. A key that some chunk already holds, finished or not,
   is attached; others are cut into a new chunk only when a worker is free. So equal requests merge, and a
   request that is cancelled has queued nothing.
+- A chunk that must decode also holds the other ranks' copies of repeated samples.
 - The client that has had the least worker time, failed work included, goes next. Speculative requests go last.
 - A client is planned for only while it has credit, or has nothing else on the way. So it holds at most its
   allowance and one batch.
@@ -21,16 +22,12 @@ from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
-from loader_protocol.messages import Batch, Refusal, RefusalCode, Request
+from loader_protocol.messages import MAX_BUCKETS, Batch, Refusal, RefusalCode, Request
 from loader_protocol.samples import Run
+from loader_server.server.chunking import next_chunk
 from loader_server.server.state import Chunk, Client, Cost, Group, Job, Span
 from loader_server.server.window import Window
-from loader_server.workers.messages import INDEX_MASK, Done
-
-_CHUNK_SECONDS = 0.15
-"""Long enough that the server's cost for a chunk is small, and short enough to keep trainers' turns fair."""
-_CHUNK_BYTES = 16 << 20
-_CHUNK_SAMPLES = 4096
+from loader_server.workers.messages import INDEX_BITS, INDEX_MASK, Done
 
 
 class Compute(NamedTuple):
@@ -68,23 +65,25 @@ class Scheduler:
         self._unverified: list[Chunk] = []
         self._workers = workers
         self._max_batch_bytes = max_batch_bytes
-        self._groups: dict[tuple[str, int], Group] = {}
+        self._groups: dict[tuple[str, int, str], Group] = {}
         self._costs: dict[tuple[str, str], Cost] = {}
         self._asking: dict[Client, None] = {}
         self._clock = 0.0
 
-    def request(self, client: Client, request: Request, keys: list[int]) -> None:
+    def request(self, client: Client, request: Request, keys: list[int], params: str = "") -> None:
         epoch, key, was_speculative = client.latest
         if request.epoch != epoch or keys[0] <= key or (was_speculative and not request.guess):
             self._pass_count += 1
             client.pass_count = self._pass_count
         client.latest = request.epoch, keys[0], request.guess
         client.waited = request.waited if 0 <= request.waited < math.inf else 0.0
-        group = self._group(client, request)
+        group = self._group(client, request, params)
         job = Job(
             client, request.id, group, request.epoch, keys, request.guess, request.order, client.pass_count
         )
-        job.fetch = request.fetch
+        job.fetch, job.repeats = request.fetch, request.repeats
+        if request.repeats > 1:
+            client.share = (keys[0] >> INDEX_BITS) % request.stride, request.stride
         client.jobs[job.id] = job
         client.unplanned.append(job)
         client.depth = max(client.depth, len(client.jobs))
@@ -105,7 +104,8 @@ class Scheduler:
         for number in list(client.jobs):
             self.cancel(client, number)
         self._asking.pop(client, None)
-        self._quit_group(client)
+        for group in list(client.groups):
+            self._quit(client, group)
 
     def resize_window(self, limit: int) -> None:
         self.window.resize(limit)
@@ -133,6 +133,7 @@ class Scheduler:
         bad = [chunk.keys[row] & INDEX_MASK for row, run in zip(chunk.starts, runs, strict=True) if run.bad]
         good = len(chunk.keys) - len(bad)
         chunk.group.cost.learn(done.seconds / len(chunk.keys), math.ceil(done.size / good) if good else None)
+        chunk.group.cost.decodes = done.misses > done.disk_hits
         for key in chunk.keys if chunk.group.faults else ():
             chunk.group.faults.pop((chunk.epoch, key), None)
         if bad:
@@ -175,7 +176,7 @@ class Scheduler:
         wanting = [job for client in list(self._asking) if (job := self._advance(client))]
         for job in sorted(wanting, key=lambda job: (job.speculative, job.client.spent)):
             if free := room(job):
-                self._cut(job, _next_keys(job, self._workers, free))
+                self._cut(job, next_chunk(job, self._workers, free))
                 return True
         return False
 
@@ -198,25 +199,28 @@ class Scheduler:
             job.client.unplanned = [j for j in job.client.jobs.values() if j.planned < len(j.keys)]
             self._asking[job.client] = None
 
-    def _group(self, client: Client, request: Request) -> Group:
+    def _group(self, client: Client, request: Request, params: str) -> Group:
         identity = client.summary.identity
-        group = None if request.field else self._groups.get((identity, request.seed))
+        group = None if request.field else self._groups.get((identity, request.seed, params))
         if group is None:
-            cost = self._costs.setdefault((identity, request.field), Cost())
-            group = Group(client.summary, request.field, request.seed, cost)
-        if not request.field and group is not client.group:
-            self._quit_group(client)
-            self._groups[identity, request.seed] = client.group = group
+            cost = Cost() if params else self._costs.setdefault((identity, request.field), Cost())
+            group = Group(client.summary, request.field, request.seed, params, cost)
+        if not request.field:
+            self._groups[identity, request.seed, params] = group
             group.members.add(client)
+            client.groups.pop(group, None)
+            client.groups[group] = None
+            oldest = next(iter(client.groups))
+            if len(client.groups) > MAX_BUCKETS or oldest.seed != request.seed:
+                self._quit(client, oldest)
         return group
 
-    def _quit_group(self, client: Client) -> None:
-        if group := client.group:
-            client.group = None
-            group.members.remove(client)
-            if not group.members:
-                del self._groups[group.summary.identity, group.seed]
-                self.window.forget(group)
+    def _quit(self, client: Client, group: Group) -> None:
+        del client.groups[group]
+        group.members.remove(client)
+        if not group.members:
+            del self._groups[group.summary.identity, group.seed, group.params]
+            self.window.forget(group)
 
     def _advance(self, client: Client) -> Job | None:
         """Attach existing chunks to the client's jobs, and give the job that needs a new one."""
@@ -316,7 +320,7 @@ class Scheduler:
         del client.jobs[job.id]
         if job in client.unplanned:
             client.unplanned.remove(job)
-        if job.group is client.group:
+        if job.group in client.groups:
             client.cursor = job.group.offset(job.epoch, job.keys[-1]) + 1
             self._move_cursor(client)
 
@@ -331,28 +335,8 @@ class Scheduler:
 
     @staticmethod
     def _move_cursor(client: Client) -> None:
-        if job := next((job for job in client.jobs.values() if job.group is client.group), None):
+        if job := next((job for job in client.jobs.values() if job.group in client.groups), None):
             client.cursor = job.group.offset(job.epoch, job.keys[0])
-
-
-def _next_keys(job: Job, workers: int, idle_workers: int) -> list[int]:
-    """The job's next keys that nobody is computing. Its first unplanned key must be one."""
-    group, remaining = job.group, len(job.keys) - job.planned
-    most = 1
-    if (cost := group.cost).seconds:
-        spread = math.ceil(len(job.keys) * job.client.depth / (2 * workers))  # Two chunks for each worker.
-        affordable = max(group.summary.min_chunk, min(spread, int(_CHUNK_SECONDS / cost.seconds)))
-        most = max(1, min(affordable, _CHUNK_BYTES // max(1, cost.size), _CHUNK_SAMPLES))
-    pieces = max(math.ceil(remaining / most), idle_workers)
-    keys = job.keys[job.planned : job.planned + math.ceil(remaining / pieces)]
-    table = group.tables.get(job.epoch, {})
-    if not table.keys().isdisjoint(keys):
-        keys = keys[: next(row for row, key in enumerate(keys) if key in table)]
-    # A key that a worker was lost on goes alone, so that the next loss points at one sample.
-    for row, key in enumerate(keys if group.faults else ()):
-        if (job.epoch, key) in group.faults:
-            return keys[: max(1, row)]
-    return keys
 
 
 def _runs(span: Span) -> list[Run]:

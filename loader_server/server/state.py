@@ -19,6 +19,8 @@ class Cost:
     size: int = 0
     ragged: bool = False
     chunks: int = 0
+    decodes: bool = True
+    """Whether the last chunk had an image that no cache held."""
 
     @property
     def certain_size(self) -> int:
@@ -37,11 +39,12 @@ class Cost:
 
 @dataclass(eq=False)
 class Group:
-    """The trainers that share samples: those with the same seed, whose datasets have the same identity."""
+    """The trainers that share samples: those with the same seed, parameters and identity of dataset."""
 
     summary: DatasetSummary
     field_name: str
     seed: int
+    params: str
     cost: Cost
     members: set["Client"] = field(default_factory=set)
     tables: dict[int, dict[int, "Chunk"]] = field(default_factory=dict)
@@ -108,6 +111,7 @@ class Job:
     pass_count: int
     """Its samples must show every change to their files from before this value of the scheduler's pass counter."""
     fetch: Fetch | None = None
+    repeats: int = 1
     token: object = field(default_factory=object)
     spans: list[Span] = field(default_factory=list)
     """Where its first `planned` keys lie."""
@@ -130,7 +134,10 @@ class Client:
     dataset: str
     summary: DatasetSummary
     allowance: int
-    group: Group | None = None
+    groups: dict[Group, None] = field(default_factory=dict)
+    """Those that it is a member of, the latest last. With buckets, its batches have several sets of parameters."""
+    share: tuple[int, int] = (0, 1)
+    """It asks for the positions that leave the first number when divided by the second."""
     jobs: dict[int, Job] = field(default_factory=dict)
     unplanned: list[Job] = field(default_factory=list)
     depth: int = 0

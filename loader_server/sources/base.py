@@ -75,6 +75,11 @@ class Source(ABC):
         """Only downloads are worth reading concurrently."""
         return self.min_chunk > 1
 
+    @property
+    def images(self) -> "EncodedSource | None":
+        """The files of each sample's first image, which tell its size."""
+        return None
+
     @abstractmethod
     def name(self, index: int) -> str:
         """The sample's path, or whatever else names it in an error."""
@@ -142,6 +147,14 @@ class EncodedSource(Source):
 
     @abstractmethod
     def read_bytes(self, index: int) -> bytes: ...
+
+    def read_start(self, index: int, count: int) -> bytes:
+        """The first `count` bytes, or all of them."""
+        return self.read_bytes(index)
+
+    @property
+    def images(self) -> "EncodedSource":
+        return self
 
     def read(self, key: SampleKey, decode: Decode) -> Sample:
         return Sample({"image": decode(key.index, self.read_bytes)})

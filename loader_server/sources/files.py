@@ -1,5 +1,6 @@
 """The base of sources that hold one file for each image."""
 
+import contextlib
 import errno
 import os
 from collections.abc import Sequence
@@ -56,6 +57,15 @@ class FileSource(EncodedSource):
         if is_url(path := self.name(index)):
             return self._remote_files(path).read(index)
         return self._storage.read(path)
+
+    def read_start(self, index: int, count: int) -> bytes:
+        if is_url(path := self.name(index)):
+            with contextlib.suppress(ServerError):  # A web server need not answer range requests.
+                return self._storage.fetch(path, range(count))[0]
+        elif not self._storage.holds(path):
+            with open(path, "rb", buffering=0) as file:
+                return file.read(count)
+        return self.read_bytes(index)
 
     def file_version(self, index: int) -> bytes:
         path = self.name(index)

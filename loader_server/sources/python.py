@@ -88,7 +88,7 @@ class PythonSource(Source):
         self.size = len(dataset)
         self.classes = _classes(dataset)
         self._dataset = dataset
-        self._targets = _targets(dataset)
+        self._targets, self._sizes = _listed(dataset, "targets"), _listed(dataset, "sizes")
         self._generators = Generators(dataset)
         self._reseeds, self._set_epochs = list(_hooks(dataset, "reseed")), list(_hooks(dataset, "set_epoch"))
         self._epoch: int | None = None
@@ -119,9 +119,12 @@ class PythonSource(Source):
         return outputs["value"].filled(outputs)
 
     def lists(self) -> dict[str, Callable[[int], Any]]:
-        if (targets := self._targets) is None:
-            return {}
-        return {"targets": lambda index: targets[index].tolist()}
+        lists: dict[str, Callable[[int], Any]] = {}
+        if (targets := self._targets) is not None:
+            lists["targets"] = lambda index: targets[index].tolist()
+        if (sizes := self._sizes) is not None and sizes.shape[1:] == (2,):
+            lists["sizes"] = lambda index: tuple(map(int, sizes[index]))
+        return lists
 
     def outline(self) -> object:
         """What can be known of the samples without making one."""
@@ -180,22 +183,22 @@ def _classes(dataset: Any) -> list[str]:
     return first if all(other == first for other in others) else []
 
 
-def _targets(dataset: Any) -> NDArray[Any] | None:
-    """One number or row of numbers for each sample, if the dataset lists them."""
+def _listed(dataset: Any, name: str) -> NDArray[Any] | None:
+    """One number or row of numbers for each sample, if the dataset lists them in this attribute."""
     try:
-        if hasattr(dataset, "targets"):
-            targets = np.asarray(dataset.targets)
+        if hasattr(dataset, name):
+            rows = np.asarray(getattr(dataset, name))
         else:
-            parts = [_targets(part) for part in _inner(dataset)]
-            targets = np.concatenate([part for part in parts if part is not None])
+            parts = [_listed(part, name) for part in _inner(dataset)]
+            rows = np.concatenate([part for part in parts if part is not None])
             if any(part is None for part in parts):
                 return None
             if _is_subset(dataset):
-                targets = targets[np.asarray(dataset.indices)]
+                rows = rows[np.asarray(dataset.indices)]
     except (ValueError, TypeError, IndexError, RuntimeError):  # There are none, or they are not a table.
         return None
-    fits = targets.dtype.kind in "biuf" and targets.ndim in (1, 2) and len(targets) == len(dataset)
-    return targets if fits else None
+    fits = rows.dtype.kind in "biuf" and rows.ndim in (1, 2) and len(rows) == len(dataset)
+    return rows if fits else None
 
 
 def _hash(numbers: NDArray[Any]) -> str:

@@ -63,6 +63,7 @@ class Task(NamedTuple):
     state: bytes = b""
     """The last `Done.state` from a worker with this `WorkerId`, for one that takes its place."""
     will_recur: bool = True
+    params: str = ""
 
 
 class Recheck(NamedTuple):

@@ -38,7 +38,16 @@ def _perform(task: Task, registry: DatasetRegistry, slab: memoryview) -> Done:
     began, cpu = time.monotonic(), time.process_time()
     dataset, packed = registry.dataset(task.dataset), np.array(task.keys, np.int64)
     positions, indices = packed >> INDEX_BITS, packed & INDEX_MASK
-    keys = Keys(task.seed, task.epoch, positions, indices, task.pass_count, task.known_bad, task.will_recur)
+    keys = Keys(
+        task.seed,
+        task.epoch,
+        positions,
+        indices,
+        task.pass_count,
+        task.known_bad,
+        task.will_recur,
+        task.params,
+    )
     if task.verdict:
         index = int(keys.indices[0])
         message = f"{task.dataset}: {dataset.source.name(index)} (index {index}) {task.verdict}"

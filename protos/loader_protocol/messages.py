@@ -1,5 +1,6 @@
 """Every message of the protocol. PROTOCOL.md says when each is sent."""
 
+import dataclasses
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -13,8 +14,15 @@ MAX_INDEX = 2**31
 """Positions, indices and epochs are below this."""
 MAX_PENDING = 1024
 """Unanswered requests on one connection."""
-MAX_REQUEST_BYTES = 16 * MAX_BATCH + 4096
+MAX_REQUEST_BYTES = 16 * MAX_BATCH + 16_384
+MAX_PARAMS = 32
+MAX_BUCKETS = 256
+"""A connection shares samples for so many sets of parameters at once."""
+MAX_REPEATS = 64
 BEAT_SECONDS = 1.0
+
+ParamValue = int | float | list[int | float]
+Params = dict[str, ParamValue]
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +59,8 @@ class DatasetInfo:
     former_fingerprint: str = ""
     """What checkpoints of release 0.1.0 hold in place of `fingerprint`."""
     max_bad: float = 1.0
+    params: Params = field(default_factory=dict)
+    """The default of each parameter that a request may set."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +105,11 @@ class Request:
     order: int = 0
     """A checksum of the epoch's whole order."""
     fetch: Fetch | None = None
+    params: Params = dataclasses.field(default_factory=dict)
+    repeats: int = 1
+    """Positions with the same quotient by this hold the same index."""
+    stride: int = 1
+    """With `repeats`, this connection asks for the positions that have one remainder by this."""
 
 
 @dataclass(frozen=True, slots=True)

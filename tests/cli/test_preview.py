@@ -1,3 +1,7 @@
+import json
+import sys
+from collections import deque
+
 import numpy as np
 import pytest
 import torch
@@ -124,3 +128,61 @@ def test_the_images_of_a_users_dataset_are_found_whatever_their_scale(image, tmp
     parts = find_parts(sample, conversions(parse_transforms([], "", tmp_path)))
     assert np.abs(parts.images[0] - RAMP.permute(1, 2, 0).numpy() * 255).max() < 1.5
     assert len(parts.images) == 1 and parts.mask.shape == (4, 4) and parts.target == "x"
+
+
+class Settings:
+    """Unpickling it would run code."""
+
+    def __reduce__(self):
+        return sys.exit, (3,)
+
+
+@pytest.mark.parametrize(
+    ("file", "options"), [("last.pt", {"repeats": 2}), ("last.json", {"buckets": [(32, 32), (24, 40)]})]
+)
+def test_it_shows_the_batch_that_follows_a_saved_state(tmp_path, serve, photos, file, options):
+    transforms = [{"RandomResizedCrop": {"param": "size"}}, {"RandomHorizontalFlip": {"param": "flip"}}]
+    dataset = folder_dataset(photos, transforms, params={"size": 32, "flip": 0})
+    address = serve(one_dataset(dataset, workers=1)).address
+    with RemoteDataset(address, batch_size=3, shuffle=True, seed=9, with_index=True, **options) as loader:
+        loader.set_epoch(2)
+        loader.set_params(flip=1)
+        batches = iter(loader)
+        next(batches)
+        state, _, (images, _, indices) = loader.state_dict(), next(batches), next(batches)
+    if file.endswith(".json"):
+        (tmp_path / file).write_text(json.dumps({"state": state}))
+    else:
+        others = {
+            "args": Settings(),
+            "model": torch.nn.Linear(2, 2),
+            "best": np.float32(1),
+            "steps": deque([1]),
+        }
+        torch.save({**others, "loops": [{"data": state}]}, tmp_path / file)
+    rows, sheet = preview(tmp_path, dataset, "--state", tmp_path / file, "--batch-size", 3, "--step", 1)
+    assert [int(row[1]) for row in rows] == indices.tolist()
+    if "repeats" in options:
+        assert all(find(sheet, enlarged(image)) for image in images)
+
+
+def test_a_state_that_cannot_be_shown_is_explained(tmp_path, server, photos):
+    config = write_config(tmp_path, one_dataset(folder_dataset(photos), workers=1))
+    orders = {"train": {"shuffle": True}, "val": {}, "mined": {"sampler": [1, 2]}}
+    states = {
+        key: RemoteDataset(server.address, "train", batch_size=1, **o).state_dict()
+        for key, o in orders.items()
+    }
+    torch.save(states, tmp_path / "all.pt")
+    torch.save({"epoch": 3}, tmp_path / "none.pt")
+    for arguments, message in [
+        (["all.pt"], "--key: train, val, mined"),
+        (["all.pt", "--key", "mined"], "only the run's own sampler"),
+        (["all.pt", "--key", "vall"], "Did you mean 'val'?"),
+        (["all.pt", "--seed", 1], "The state gives --seed"),
+        (["none.pt"], "holds no state"),
+        (["data.yaml"], "not from torch.save"),
+        (["gone.pt"], "No such file"),
+    ]:
+        result = call("preview", "--config", config, "--state", tmp_path / arguments[0], *arguments[1:])
+        assert result.exit_code and message in result.stderr

@@ -39,11 +39,17 @@ def test_every_sample_is_as_likely_at_every_position():
 
 @settings(max_examples=600)
 @given(
-    st.integers(1, 80), st.integers(1, 9), st.integers(1, 7), st.booleans(), st.booleans(), st.integers(0, 80)
+    st.integers(1, 80),
+    st.integers(1, 9),
+    st.integers(1, 7),
+    st.booleans(),
+    st.booleans(),
+    st.integers(0, 80),
+    st.booleans(),
 )
-def test_steps_cover_the_epoch_once_and_evenly(length, batch, world, drop_last, pad, start):
+def test_steps_cover_the_epoch_once_and_evenly(length, batch, world, drop_last, pad, start, interleaved):
     start = min(start, length)
-    splits = [Sharding(batch, rank, world, drop_last, pad) for rank in range(world)]
+    splits = [Sharding(batch, rank, world, drop_last, pad, None, interleaved) for rank in range(world)]
     ranks = [list(split.steps(length, start)) for split in splits]
     counts = [len(steps) for steps in ranks]
     positions = sorted(position for steps in ranks for step in steps for position in step.positions)
@@ -62,8 +68,10 @@ def test_steps_cover_the_epoch_once_and_evenly(length, batch, world, drop_last, 
         assert (len(positions), set(counts)) == (remaining, {steps_needed, steps_needed - 1})
     for split, steps in zip(splits, ranks, strict=True):
         for number, step in enumerate(steps):
-            assert step.reached == ranks[0][number].reached
-            assert list(split.steps(length, step.reached)) == steps[number + 1 :]
+            assert step.reached == max(ranks, key=len)[number].reached
+            rest = [later.positions.tolist() for later in split.steps(length, step.reached)]
+            assert rest == [later.positions.tolist() for later in steps[number + 1 :]]
+        assert split.samples(length) == sum(len(step.positions) for step in split.steps(length))
 
 
 @pytest.mark.parametrize("generator", [None, torch.Generator()])
@@ -71,22 +79,22 @@ def test_a_sampler_is_drawn_under_seed_and_epoch_and_disturbs_no_generator(gener
     order = Order(False, 3, None, WeightedRandomSampler([0, 1, 5, 1], 50, generator=generator))
     own = generator or torch.default_generator
     before = own.get_state(), random.getstate(), np.random.get_state()[1].tolist()
-    first = order.of_epoch(4, 0).tolist()
+    first = order.of_epoch(4, 0).indices.tolist()
     assert torch.equal(own.get_state(), before[0])
     assert (random.getstate(), np.random.get_state()[1].tolist()) == before[1:]
     torch.rand(3, generator=generator)
-    assert order.of_epoch(4, 0).tolist() == first != order.of_epoch(4, 1).tolist()
+    assert order.of_epoch(4, 0).indices.tolist() == first != order.of_epoch(4, 1).indices.tolist()
     assert set(first) == {1, 2, 3}
 
 
 def test_a_samplers_set_epoch_is_called():
     sampler = DistributedSampler(range(9), num_replicas=1, rank=0)
-    assert Order(False, 0, None, sampler).of_epoch(9, 4).tolist() == list(sampler)
+    assert Order(False, 0, None, sampler).of_epoch(9, 4).indices.tolist() == list(sampler)
     assert sampler.epoch == 4
 
 
 def test_a_sampler_picks_among_the_indices():
-    assert Order(False, 0, [10, 20, 30], [2, 2, 0]).of_epoch(40, 0).tolist() == [30, 30, 10]
+    assert Order(False, 0, [10, 20, 30], [2, 2, 0]).of_epoch(40, 0).indices.tolist() == [30, 30, 10]
 
 
 @pytest.mark.parametrize("indices", [[], [0.5], [True, False], [[1, 2]]])

@@ -71,7 +71,11 @@ class Strided:
 def test_a_samplers_own_generators_follow_seed_and_epoch_and_are_put_back(make):
     samplers = [make(0), make(1)]
     one, other = (Order(False, 3, None, sampler) for sampler in samplers)
-    assert one.of_epoch(100, 2).tolist() == other.of_epoch(100, 2).tolist() != one.of_epoch(100, 3).tolist()
+    assert (
+        one.of_epoch(100, 2).indices.tolist()
+        == other.of_epoch(100, 2).indices.tolist()
+        != one.of_epoch(100, 3).indices.tolist()
+    )
     assert list(samplers[0]) == list(make(0))
 
 
@@ -86,7 +90,11 @@ def test_draws_that_saved_states_rely_on_never_change():
     seed = int(word("sampler", 3, 2))
     from_torch = torch.randint(100, (), generator=torch.Generator().manual_seed(seed)).item()
     others = [random.Random(seed).randrange(100), np.random.RandomState(seed % 2**32).randint(100)]
-    assert Order(False, 3, None, Mixed(None)).of_epoch(100, 2).tolist() == [*others, from_torch, from_torch]
+    assert Order(False, 3, None, Mixed(None)).of_epoch(100, 2).indices.tolist() == [
+        *others,
+        from_torch,
+        from_torch,
+    ]
 
 
 def test_a_sampler_that_seeds_itself_in_set_epoch_keeps_its_order():
@@ -95,7 +103,7 @@ def test_a_sampler_that_seeds_itself_in_set_epoch_keeps_its_order():
             self.parts["rng"].seed(epoch)
 
     drawn = Order(False, 3, None, Reseeding(random.Random())).of_epoch(100, 7)
-    assert drawn.tolist() == list(Owning(random.Random(7)))
+    assert drawn.indices.tolist() == list(Owning(random.Random(7)))
 
 
 @pytest.mark.parametrize(

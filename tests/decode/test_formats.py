@@ -173,5 +173,9 @@ def test_real_files_decode_as_pillow_does(folder):
     for path in paths:
         data = path.read_bytes()
         image = Image.open(path)
+        if path.stem == "tm3n3p02":  # It is drawn in alpha alone.
+            with pytest.raises(BadSample, match="background: 255"):
+                decode(data)
+            continue
         expected = np.dstack([np.asarray(image) >> 8] * 3) if image.mode.startswith("I") else by_pillow(data)
         assert np.array_equal(decode(data), expected), path

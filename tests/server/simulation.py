@@ -18,7 +18,7 @@ ARENA_BYTES = 1 << 40
 
 
 class Simulation:
-    """A sample is its own (seed, epoch, key), so an answer shows what it was made from."""
+    """A sample is its own (seed and parameters, epoch, key), so an answer shows what it was made from."""
 
     def __init__(self, window, workers=2, size=1000, max_batch_bytes=1 << 60, checked=True):
         self.arena = Arena(ARENA_BYTES)
@@ -30,6 +30,7 @@ class Simulation:
         self.seconds = {}
         """Of one sample, by dataset. The default makes chunks of at most five."""
         self.bad = set()
+        self.misses = 1
         self.edits = 0
         """How often all files have been rewritten. A sample shows the count at which its making began."""
         self.began, self.rechecking, self.epoch_began = {}, [], {}
@@ -48,13 +49,27 @@ class Simulation:
         self.clients.append(Client("trainer", dataset, summary, allowance))
         return self.clients[-1]
 
-    def ask(self, client, positions, epoch=0, seed=0, speculative=False, order=lambda position: position):
+    def ask(
+        self,
+        client,
+        positions,
+        epoch=0,
+        seed=0,
+        speculative=False,
+        order=lambda position: position,
+        params="",
+        **fields,
+    ):
         keys = [position << INDEX_BITS | order(position) for position in positions]
-        request = Request(next(self._ids), seed, epoch, b"", b"", guess=speculative)
+        request = Request(next(self._ids), seed, epoch, b"", b"", guess=speculative, **fields)
         if self.epoch_began.get(client, (None,))[0] != epoch:
             self.epoch_began[client] = epoch, self.edits
-        self.asked[request.id] = (client, [(seed, epoch, key) for key in keys], self.epoch_began[client][1])
-        self.scheduler.request(client, request, keys)
+        self.asked[request.id] = (
+            client,
+            [(seed + 100 * len(params), epoch, key) for key in keys],
+            self.epoch_began[client][1],
+        )
+        self.scheduler.request(client, request, keys, params)
         self.settle()
         return request.id
 
@@ -71,7 +86,7 @@ class Simulation:
         self.computing.remove(chunk)
         group, indices = chunk.group, [key & INDEX_MASK for key in chunk.keys]
         size = sum(map(self.bytes_of, indices))
-        samples = np.array([(group.seed, chunk.epoch, key) for key in chunk.keys])
+        samples = np.array([(group.seed + 100 * len(group.params), chunk.epoch, key) for key in chunk.keys])
         parts = np.array_split(samples, min(2, len(samples)))
         runs = [Run(len(part), arrays=[memoryview(part.tobytes())]) for part in parts]
         errors = {row: f"bad {index}" for row, index in enumerate(indices) if index in self.bad}
@@ -79,7 +94,7 @@ class Simulation:
         self.slabs[chunk] = self.arena.shrink(slab, min(size, slab.stop - slab.start))
         seconds = self.seconds.get(chunk.payer.dataset, 0.0195) * len(indices)
         self.made[chunk.payer.dataset] += len(indices)
-        self.scheduler.finish(chunk, Done([], size=size, seconds=seconds), runs, errors)
+        self.scheduler.finish(chunk, Done([], size=size, seconds=seconds, misses=self.misses), runs, errors)
         self.settle()
 
     def lose(self, chunk, fault="", seconds=0.0):
@@ -162,7 +177,7 @@ class Simulation:
                 assert self.computing or self.rechecking, (
                     "a client that has read all its answers waits for nothing"
                 )
-            for epoch, table in client.group.tables.items() if client.group else ():
+            for epoch, table in (item for group in client.groups for item in group.tables.items()):
                 assert all(chunk in self.chunks and chunk.epoch == epoch for chunk in table.values())
 
     def close(self):

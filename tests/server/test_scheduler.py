@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loader_protocol.messages import Batch
+from loader_server.workers.messages import INDEX_MASK
 from tests.server.simulation import SAMPLE_BYTES, Simulation
 
 ORDERS = [lambda position: position, lambda position: position - position % 3]
@@ -19,8 +20,11 @@ def happen(simulation, draw, clients):
     if event == "ask":
         start, stride = draw.randrange(20), draw.choice([1, 1, 1, 2])
         positions = range(start, start + stride * draw.randint(1, MOST_KEYS), stride)
-        epoch, seed, speculative, order = (draw.random() < 0.15 for _ in range(4))
-        simulation.ask(client, positions, int(epoch), int(seed), speculative, ORDERS[order])
+        epoch, seed, speculative, order, params = (draw.random() < 0.15 for _ in range(5))
+        repeats = {"repeats": 3, "stride": stride} if draw.random() < 0.3 else {}
+        simulation.ask(
+            client, positions, int(epoch), int(seed), speculative, ORDERS[order], "x" * params, **repeats
+        )
     elif event == "finish" and simulation.computing:
         simulation.finish(draw.choice(simulation.computing))
     elif event == "lose" and simulation.computing:
@@ -107,7 +111,9 @@ def test_equal_keys_are_made_once_whatever_the_batch_size():
     assert sum(answer.shared for answer in simulation.answers.values()) == 280
 
 
-@pytest.mark.parametrize("other", [{"seed": 1}, {"epoch": 1}, {"order": lambda position: position + 1}])
+@pytest.mark.parametrize(
+    "other", [{"seed": 1}, {"epoch": 1}, {"params": "x"}, {"order": lambda position: position + 1}]
+)
 def test_other_keys_are_not_shared(other):
     simulation = Simulation(window=1 << 30)
     simulation.ask(simulation.join(), range(20))
@@ -235,3 +241,39 @@ def test_one_huge_sample_does_not_get_batches_refused():
         simulation.ask(client, range(start, start + 50))
     simulation.close()
     assert all(isinstance(answer, Batch) for answer in simulation.answers.values())
+
+
+def test_batches_that_each_have_their_own_params_are_shared():
+    simulation = Simulation(window=1 << 30)
+    for client in (simulation.join(), simulation.join()):
+        for step in range(12):
+            simulation.ask(client, range(5 * step, 5 * step + 5), params="x" * (step % 3))
+            simulation.run()
+    simulation.close()
+    assert simulation.made["train"] == 60
+
+
+@pytest.mark.parametrize(("ranks", "misses", "chunks_a_sample"), [(3, 1, 1), (3, 0, 3), (2, 1, 1)])
+def test_copies_are_computed_together_while_there_is_a_decode_to_save(ranks, misses, chunks_a_sample):
+    simulation = Simulation(window=1 << 30, workers=100)
+    simulation.misses, clients = misses, [simulation.join() for _ in range(ranks)]
+    simulation.ask(clients[0], [999], epoch=1)
+    simulation.run()
+    for rank, client in enumerate(clients):
+        simulation.ask(client, range(rank, 12, ranks), order=lambda p: p // 3, repeats=3, stride=ranks)
+    indices = [index for chunk in simulation.computing for index in {key & INDEX_MASK for key in chunk.keys}]
+    assert sorted(indices) == sorted([*range(4)] * chunks_a_sample)
+    simulation.close()
+
+
+def test_copies_stop_for_ranks_that_use_another_server():
+    simulation = Simulation(window=0, size=10**5, checked=False)
+    client = simulation.join()
+    for step in range(60):
+        before = simulation.made["train"]
+        simulation.ask(
+            client, range(300 * step, 300 * step + 300, 3), order=lambda p: p // 3, repeats=3, stride=3
+        )
+        simulation.run()
+    assert simulation.made["train"] - before == 100
+    simulation.close()

@@ -147,6 +147,9 @@ class Dispatcher:
 
     def _replace_samples(self, task: _Task, lane: Lane, reasons: dict[int, str]) -> None:
         batch, slots = task.batch, task.slots
+        if not batch.replaceable:
+            self._fail(batch, SampleError(reasons[slots[0]]))
+            return
         self._bad.indices.update(batch.indices[slots].tolist())
         if excess := self._bad.excess(batch.order.indices, lane.dataset):
             self._fail(batch, SampleError(f"{reasons[slots[-1]]} {excess}"))

@@ -11,11 +11,13 @@ import numpy as np
 
 from loader_client.order import EpochOrder, Indices
 from loader_protocol.hashing import stream, word
-from loader_protocol.messages import DatasetInfo, Request
+from loader_protocol.messages import DatasetInfo, Params, Request
 from loader_protocol.samples import Run
 
 Assemble = Callable[[list[Run], Indices], Callable[[], Any]]
 """Does the heavy part of making a batch, and returns the part that belongs on the trainer's thread."""
+
+_ALIKE_ATTEMPTS = 10
 
 
 @dataclass(eq=False)
@@ -27,6 +29,12 @@ class PendingBatch:
     assemble: Assemble
     field_name: str = ""
     speculative: bool = False
+    params: Params = field(default_factory=dict)
+    stride: int = 1
+    """How many ranks take turns at the positions of repeated samples."""
+    alike: Indices | None = None
+    """The positions from which to take replacements first."""
+    replaceable: bool = True
     done: threading.Event = field(default_factory=threading.Event)
     result: Callable[[], Any] | Exception | None = None
     shared: int = 0
@@ -42,8 +50,9 @@ class PendingBatch:
         positions, indices = (keys[slots].astype("<i8").tobytes() for keys in (self.positions, self.indices))
         seed, epoch, checksum = self.order.seed, self.order.epoch, self.order.checksum
         return Request(
-            number, seed, epoch, positions, indices, self.field_name, self.speculative, waited, checksum
-        )
+            number, seed, epoch, positions, indices, self.field_name, self.speculative, waited, checksum,
+            params=self.params, repeats=self.order.repeats, stride=self.stride,
+        )  # fmt: skip
 
     def fill(self, slots: Indices, run: Run) -> None:
         """Take a run whose samples belong in these slots of the batch."""
@@ -64,6 +73,8 @@ class PendingBatch:
         pick = stream(
             word("replace", self.order.seed, self.order.epoch, attempt), self.positions[slot : slot + 1]
         )
+        if self.alike is not None and attempt <= _ALIKE_ATTEMPTS:
+            pick = self.alike[pick % len(self.alike)].astype(np.uint64)
         self.indices[slot] = self.order.at(pick)[0]
 
     def complete(self, result: Callable[[], Any] | Exception) -> None:

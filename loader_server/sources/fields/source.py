@@ -107,6 +107,10 @@ class FieldsSource(Source):
 
         return run_in_subprocess(index_all, remote)
 
+    @property
+    def images(self) -> EncodedSource:
+        return self._first
+
     def name(self, index: int) -> str:
         return self._first.name(index)
 

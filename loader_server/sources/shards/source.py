@@ -235,9 +235,14 @@ class ShardSource(EncodedSource):
             raise _changed()
         return self._fetcher.get(index)
 
-    def _read(self, index: int) -> bytes:
+    def read_start(self, index: int, count: int) -> bytes:
+        return self._read(index, count)
+
+    def _read(self, index: int, most: int | None = None) -> bytes:
         catalogue = self._catalogue
         shard, offset, length = catalogue.shard(index), catalogue.offsets[index], catalogue.lengths[index]
+        if most and not shard.copied:  # A copy has one checksum for all of an image.
+            length = min(length, most)
         try:
             return read_place(shard, offset, length, self._storage, self._copy)
         except OSError as error:
