@@ -14,7 +14,8 @@ from loader_server.transforms.external import UserTransform
 from loader_server.transforms.table import TRANSFORMS
 
 _VARIABLE = {"type": "string", "pattern": r"\$\{\w+\}"}
-_FirstArgument = Annotated[Any, WithJsonSchema({"not": {"type": "object"}})]
+_PARAM = {"type": "object", "required": ["param"], "maxProperties": 1}
+_FirstArgument = Annotated[Any, WithJsonSchema({"anyOf": [{"not": {"type": "object"}}, _PARAM]})]
 _arguments: Any = {
     name: (kind | _FirstArgument, Field(default_factory=dict)) for name, kind in TRANSFORMS.items()
 }
@@ -67,6 +68,14 @@ class _Generator(GenerateJsonSchema):
         return self.get_flattened_anyof([field, _VARIABLE]) | default
 
 
+def _allow_params(definitions: JsonSchemaValue) -> None:
+    """A {param: NAME} may stand for any argument of a transform, or for an item of one."""
+    definitions["ParamReference"] = {"anyOf": [_PARAM, {"type": "array", "contains": _PARAM}]}
+    for name in TRANSFORMS:
+        for field in definitions[name].get("properties", {}).values():
+            field.get("anyOf", []).append({"$ref": "#/$defs/ParamReference"})
+
+
 @click.command("schema")
 def command() -> None:
     """Print the config's JSON Schema, for editors.
@@ -77,4 +86,5 @@ def command() -> None:
       # yaml-language-server: $schema=data.schema.json
     """
     schema = ConfigFile.model_json_schema(schema_generator=_Generator)
+    _allow_params(schema["$defs"])
     click.echo(json.dumps({"$schema": _Generator.schema_dialect, **schema}, indent=1))

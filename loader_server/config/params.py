@@ -34,11 +34,6 @@ class Param(Section):
     min: float = -_BOUND
     max: float = _BOUND
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_lone_value(cls, value: object) -> object:
-        return value if isinstance(value, Mapping | Param) else {"default": value}
-
     @model_validator(mode="after")
     def _check(self) -> Self:
         if not self.allows(self.default):
@@ -53,8 +48,13 @@ class Param(Section):
         return 0 < len(numbers) <= _LONGEST_LIST and all(self.min <= each <= self.max for each in numbers)
 
 
+def _from_lone_value(value: object) -> object:
+    return value if isinstance(value, Mapping | Param) else {"default": value}
+
+
+_Name = Annotated[str, Field(pattern=r"^[A-Za-z_]\w{0,39}$")]
 Declared = Annotated[
-    dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w{0,39}$")], Param],
+    dict[_Name, Annotated[Param, BeforeValidator(_from_lone_value, json_schema_input_type=Param | float)]],
     BeforeValidator(lambda keys: {} if keys is None else keys),
     Field(max_length=MAX_PARAMS),
 ]

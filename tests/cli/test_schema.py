@@ -18,7 +18,12 @@ cache: {memory: 8 GB, window: 0, dir: /scratch}
 datasets:
   train:
     source: {type: image_folder, root: photos}
+    params: {size: [8, 9], p: {default: 0.5, min: 0, max: 1}}
     transforms:
+      - Resize: {param: size}
+      - ColorJitter: {saturation: [0, {param: p}], hue: {param: p}}
+      - RandomGrayscale: {p: {param: p}}
+      - RandomErasing: {scale: [0, {param: p}]}
       - RandomResizedCrop: {size: 224, interpolation: BICUBIC}
       - RandomHorizontalFlip
       - Resize: 256
