@@ -85,6 +85,7 @@ def server(private_folders, photos):
         "float": folder_dataset(photos, [*AUGMENT, NORMALIZE]),
         "val": folder_dataset(photos, [{"Resize": {"size": 40}}, {"CenterCrop": {"size": 32}}]),
         "ragged": folder_dataset(photos, []),
+        "sized": folder_dataset(photos, [{"RandomResizedCrop": {"param": "size"}}], params={"size": 32}),
     }
     with loader_server.start({"workers": 2, "datasets": datasets}) as running:
         yield running

@@ -22,6 +22,11 @@ def at_epoch(epoch, **options):
     loader.set_epoch(epoch)
     return list(loader)
 
+def with_size(size):
+    loader = make("sized", shuffle=True)
+    loader.set_params(size=size)
+    list(loader)
+
 def resumed_alone():
     loader = make(shuffle=True)
     if rank == 0:
@@ -82,6 +87,11 @@ CASES = {
     "dataset": lambda: list(make(["train", "val"][rank], shuffle=True)),
     "draw": lambda: list(make(sampler=[rank] * 20)),
     "batch size": lambda: list(make(shuffle=True, batch_size=10 + rank)),
+    "params": lambda: with_size(16 + rank),
+    "same params": lambda: with_size(16),
+    "repeats": lambda: list(make(shuffle=True, repeats=1 + rank)),
+    "buckets": lambda: list(make("sized", shuffle=True, buckets=[(16, 16), (16, 24 + rank)])),
+    "batches": lambda: list(make(batch_size=None, batch_sampler=[[0, 1], [2]] if rank else [[0], [1, 2]])),
     "sampler's seed": lambda: list(make(sampler=DistributedSampler(range(100), seed=rank))),
     "equal shares": lambda: list(make(sampler=Independent())),
     "several": several,
@@ -117,6 +127,10 @@ DISAGREEMENTS = {
     "dataset": "about the dataset",
     "draw": "about the sampler's draw",
     "batch size": "about the batch size",
+    "params": "about the param",
+    "repeats": "repeats",
+    "buckets": "buckets",
+    "batches": "about the sampler's draw",
     "sampler's seed": "about the sampler_seed",
     "equal shares": "the same samples as rank",
 }

@@ -1,13 +1,15 @@
 """Each framework trains on two ranks, once unbroken and once from a checkpoint in mid-epoch."""
 
 import functools
+import importlib
 import itertools
 
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
+from torch.utils.data import BatchSampler, RandomSampler
 
-from loader_client import LoaderError
+from loader_client import LoaderError, RemoteDataset
 from tests.frameworks.jobs.common import EPOCHS, SCORED, STOP, logits_of, network, validation_set
 from tests.kit import ROOT, torchrun
 
@@ -121,6 +123,27 @@ def test_lightning_resumes_from_every_kind_of_checkpoint(server, tmp_path, when)
         resumed = fit(Module(server.address, 40), checkpoint=tmp_path / f"step={step}.ckpt")
         assert resumed["seen"] == unbroken["seen"][step:], step
         assert same_weights(resumed, unbroken), step
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("framework", ["lightning", "transformers"])
+def test_a_batch_sampler_resumes_in_mid_epoch(server, tmp_path, monkeypatch, framework):
+    def batched(address, batch_size):
+        sampler = BatchSampler(RandomSampler(range(100)), 30, drop_last=False)
+        return RemoteDataset(address, "float", batch_sampler=sampler, with_index=True)
+
+    job = importlib.import_module(f"tests.frameworks.jobs.with_{framework}")
+    monkeypatch.setattr(job, "training_set", batched)
+    if framework == "lightning":
+        saver = job.ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=6)
+        unbroken = job.fit(job.Module(server.address), [saver])
+        resumed = job.fit(job.Module(server.address), checkpoint=tmp_path / "step=6.ckpt")
+    else:
+        unbroken = job.fit(job.trainer_for(server.address, tmp_path, ddp_backend=None, save_steps=6))
+        trainer = job.trainer_for(server.address, tmp_path, ddp_backend=None)
+        resumed = job.fit(trainer, tmp_path / "checkpoint-6")
+    assert [len(indices) for _, indices in unbroken["seen"]] == [30, 30, 30, 10] * EPOCHS
+    assert resumed["seen"] == unbroken["seen"][6:] and same_weights(resumed, unbroken)
 
 
 @pytest.mark.filterwarnings("ignore")

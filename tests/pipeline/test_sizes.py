@@ -10,6 +10,7 @@ from loader_server.decode.formats import HEADER_BYTES, open_reader, upright_size
 from loader_server.errors import BadSample
 from loader_server.pipeline.keys import Keys
 from tests.kit import REAL_DATA, InProcess, encoded, needs_real_data, picture
+from tests.sources.mock_store import MockStore
 
 
 def turned(orientation):
@@ -49,6 +50,11 @@ def test_real_files():
         check(data, True)
 
 
+def sizes_of(source):
+    listed = InProcess({"source": source}).dataset.listed("sizes", Keys(0, 0, np.arange(3), np.arange(3)))
+    return [list(map(int, size.arrays)) for size in listed.samples]
+
+
 FILES = {
     "a/0.jpg": encoded(picture(400, 500), quality=100, exif=turned(8)),
     "a/1.jpg": encoded(picture(21, 31), icc_profile=bytes(2 * HEADER_BYTES)),
@@ -77,7 +83,24 @@ def test_every_kind_of_storage_gives_sizes(tmp_path, kind):
         source["fields"] = {"image": "image"}
     if "tar" in kind:
         source = {"type": "tar", "shards": str(path)}
-    sizes = (
-        InProcess({"source": source}).dataset.listed("sizes", Keys(0, 0, np.arange(3), np.arange(3))).samples
-    )
-    assert [list(map(int, size.arrays)) for size in sizes] == [[500, 400], [21, 31], [200, 300]]
+    assert sizes_of(source) == [[500, 400], [21, 31], [200, 300]]
+
+
+def test_remote_files_give_sizes():
+    with MockStore() as store:
+        store.files.update({f"set/{name}": data for name, data in FILES.items()})
+        source = {"type": "image_folder", "root": f"{store.root('http')}/set"}
+        assert sizes_of(source) == [[500, 400], [21, 31], [200, 300]]
+        store.shutdown()
+
+
+class Sized(list):
+    sizes = ((1, 2), (3, 4), (5, 6))
+
+
+def sized():
+    return Sized("abc")
+
+
+def test_a_users_dataset_gives_its_own():
+    assert sizes_of({"type": "python", "factory": f"{__name__}:sized"}) == [[1, 2], [3, 4], [5, 6]]

@@ -57,7 +57,7 @@ def accuracy(results):
 def trainer_for(address, folder, batch_size=8, kind=RecordingTrainer, **options):
     quiet = {"report_to": [], "disable_tqdm": True, "use_cpu": True, "ddp_backend": "gloo"}
     arguments = TrainingArguments(
-        folder, num_train_epochs=EPOCHS, learning_rate=0.003, eval_strategy="epoch", **quiet, **options
+        folder, num_train_epochs=EPOCHS, learning_rate=0.003, eval_strategy="epoch", **quiet | options
     )
     trainer = kind(
         Model(),
