@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 import cv2
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 Matrix = NDArray[np.float64]
@@ -18,6 +17,8 @@ WarpFilter = Literal["nearest", "bilinear", "bicubic"]
 _FLAGS = {"nearest": cv2.INTER_NEAREST, "bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC}
 _TIE = 2e-4
 """A point on the line between two pixels belongs to the second. OpenCV alone would pick the even one."""
+_TRUNCATE = -0.499
+"""Added before OpenCV rounds, since Pillow rounds down."""
 _WEIGHT_BITS = 7
 """The most with which a bicubic sum, overshoot included, fits 16 bits. It is then under 2 levels off."""
 _OVERSHOOT = 64
@@ -102,35 +103,69 @@ def slide(
 
     It takes uint8, and `kind` is not nearest. Its bicubic is Pillow's, which is sharper than OpenCV's.
     """
+    colour = (*fill, *fill, *fill)[:3]
+    if offsets[0] == offsets[-1]:
+        return _shifted(pixels, float(offsets[0]), across, kind, colour)
     if not across:
         return cv2.transpose(slide(np.atleast_3d(cv2.transpose(pixels)), offsets, True, kind, fill))
     height, width, channels = pixels.shape
-    offsets = offsets.clip(-width - 1, width + 1)
+    offsets = np.minimum(np.maximum(offsets, -width - 1), width + 1)
     whole = np.floor(offsets).astype(np.intp)
-    weights = _weights(offsets - whole, kind)
-    margin, length = int(abs(whole).max()) + 2, width * channels
-    padded = cv2.copyMakeBorder(pixels, 0, 0, margin, margin, cv2.BORDER_REPLICATE).reshape(height, -1)
-    windows = sliding_window_view(padded, length + (len(weights) - 1) * channels, 1)
-    rows = windows[np.arange(height), (margin + whole + 1 - len(weights) // 2) * channels]
-    shifted = sliding_window_view(rows.astype(np.uint16), length, 1)[:, ::channels]
-    sums = np.einsum("ty,ytx->yx", weights, shifted)
+    weights, length = _rounded(_taps(offsets - whole, kind)), width * channels
+    margin, reach = int(abs(whole).max()) + 2, len(weights) // 2
+    padded = cv2.copyMakeBorder(pixels, 0, 0, margin, margin, cv2.BORDER_CONSTANT)
+    for outer, edge in (margin - 2, 0), (margin - 1, 0), (margin + width, -1), (margin + width + 1, -1):
+        padded.reshape(height, -1, channels)[:, outer] = pixels[:, edge]
+    windows = _windows(padded.reshape(height, -1), length + (len(weights) - 1) * channels, channels)
+    rows = windows[np.arange(height), margin + whole + 1 - reach].astype(np.uint16)
+    sums = np.einsum("ty,ytx->yx", weights, _windows(rows, length, channels))
     sums += _OVERSHOOT << _WEIGHT_BITS
     sums >>= _WEIGHT_BITS
-    sums -= _OVERSHOOT
-    levels = sums.view(np.int16).clip(0, 255).astype(np.uint8)
+    levels = cv2.subtract(sums.view(np.int16), _OVERSHOOT, dtype=cv2.CV_8U)
     nearest = np.arange(width, dtype=np.int32) + np.floor(offsets + 0.5).astype(np.int32)[:, None]
-    outside = (nearest.view(np.uint32) >= width).view(np.uint8)
-    return _filled(levels.reshape(pixels.shape), outside, (*fill, *fill, *fill)[:3])
+    return _filled(levels.reshape(pixels.shape), (nearest.view(np.uint32) >= width).view(np.uint8), colour)
 
 
-def _weights(part: NDArray[np.float64], kind: WarpFilter) -> NDArray[np.uint16]:
-    """A row for each tap. They keep their sum as they are rounded, and negative ones wrap around."""
+def _shifted(
+    pixels: NDArray[Any], offset: float, across: bool, kind: WarpFilter, colour: Sequence[float]
+) -> NDArray[Any]:
+    """With one offset for all, that is a filter, and only the part that stays in sight needs it."""
+    length, nearest = pixels.shape[across], math.floor(offset + 0.5)
+    before, after = min(max(-nearest, 0), length), min(max(nearest, 0), length)
+    if before + after == length:
+        return np.full_like(pixels, np.rint(colour[: pixels.shape[2]]))
+    taps = _taps(np.array([offset % 1]), kind).astype(np.float32)
+    anchor = len(taps) // 2 - 1 + nearest - math.floor(offset)
+    start, stop = max(0, after - 2), min(length, length - before + 2)
+    part, kernel = (pixels[:, start:stop], taps.T) if across else (pixels[start:stop], taps)
+    smooth = cv2.filter2D(
+        part, -1, kernel, None, (anchor, 0) if across else (0, anchor), _TRUNCATE, cv2.BORDER_REPLICATE
+    )
+    seen = np.s_[after - start : length - before - start]
+    sides = (0, 0, before, after) if across else (before, after, 0, 0)
+    return cv2.copyMakeBorder(
+        smooth[:, seen] if across else smooth[seen], *sides, cv2.BORDER_CONSTANT, value=colour
+    )
+
+
+def _windows(rows: NDArray[Any], length: int, step: int) -> NDArray[Any]:
+    """Every `step`th window of each row. NumPy's own function for this takes longer than a pass over them."""
+    shape = len(rows), (rows.shape[1] - length) // step + 1, length
+    return np.ndarray(shape, rows.dtype, rows, 0, (rows.strides[0], step * rows.itemsize, rows.itemsize))
+
+
+def _taps(part: NDArray[np.float64], kind: WarpFilter) -> NDArray[np.float64]:
+    """The weights for points that lie these parts of a pixel past one, with a row for each neighbour."""
     rest = 1 - part
-    if kind == "bicubic":
-        taps = [-part * rest**2, rest * (1 + part * rest), part * (1 + part * rest), -rest * part**2]
-    else:
-        taps = [rest, part]
-    exact = np.array(taps) * (1 << _WEIGHT_BITS)
+    if kind == "bilinear":
+        return np.array([rest, part])
+    first, last = part * rest * rest, part * part * rest
+    return np.array([-first, rest + first, part + last, -last])
+
+
+def _rounded(taps: NDArray[np.float64]) -> NDArray[np.uint16]:
+    """In fixed point. They keep their sum, and negative ones wrap around."""
+    exact = taps * (1 << _WEIGHT_BITS)
     whole = np.floor(exact)
     fractions = exact - whole
     whole += (-fractions).argsort(0).argsort(0) < np.rint(fractions.sum(0))
