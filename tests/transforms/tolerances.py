@@ -117,6 +117,11 @@ def operations(*names):
             amount = (
                 0.0 if amounts is None else float(amounts[magnitude]) * (-1 if signed and sign < 0.5 else 1)
             )
+            # A threshold or shift that should be whole is a hair off in float32, either way, by the CPU.
+            if name == "Solarize":
+                amount -= 1e-6
+            elif name.startswith("Translate"):
+                amount = round(amount, 4)
             transform = transform_of(
                 policy, **({"num_ops": 1, "magnitude": magnitude} if policy == "RandAugment" else {})
             )
@@ -232,7 +237,7 @@ ROWS = {
     "RandomPerspective: bicubic": Row(perspective("bicubic"), 8, 1.5, 0.005),
     "torchvision's policies: shear, shift, turn": Row(operations(*MOVES), 0, 0.2, 0.01),
     "torchvision's policies: blends": Row(operations(*BLENDS), 1, 0.1),
-    "torchvision's policies: the others": Row(operations("Identity", *OPERATIONS[10:]), 0, 0.1, 0.002),
+    "torchvision's policies: the others": Row(operations("Identity", *OPERATIONS[10:]), 1, 0.02),
     "TimmRandAugment: shear, shift, turn; bilinear": Row(timm_operations("bilinear", *MOVES), 1, 0.6, 0.001),
     "TimmRandAugment: shear, shift; bicubic": Row(timm_operations("bicubic", *MOVES[:4]), 2, 0.2, 0.005),
     "TimmRandAugment: turn; bicubic": Row(timm_operations("bicubic", "Rotate"), 8, 1.5, 0.005),
