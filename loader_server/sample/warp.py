@@ -73,15 +73,26 @@ def warp(
         back[:, 2] += (back[:, 0] + back[:, 1]) / 2
         back[:2] += back[2] * (_TIE - 0.5)
 
-    def move(source: NDArray[Any], flag: int, border: int, value: Sequence[float]) -> Any:
-        return method(source, back, (width, height), None, flag | cv2.WARP_INVERSE_MAP, border, value)
+    def move(
+        source: NDArray[Any], size: tuple[int, int], flag: int, border: int, value: Sequence[float]
+    ) -> Any:
+        return method(source, back, size, None, flag | cv2.WARP_INVERSE_MAP, border, value)
 
     colour = (*fill, *fill, *fill)[:3]
     if kind == "nearest":
-        return np.asarray(move(pixels, cv2.INTER_NEAREST, cv2.BORDER_CONSTANT, colour))
-    moved = move(pixels, _FLAGS[kind], cv2.BORDER_REPLICATE, colour)
-    outside = move(np.zeros(pixels.shape[:2], np.uint8), cv2.INTER_NEAREST, cv2.BORDER_CONSTANT, (1,))
-    return _filled(moved, outside, colour)
+        return np.asarray(move(pixels, (width, height), cv2.INTER_NEAREST, cv2.BORDER_CONSTANT, colour))
+    inside = move(
+        np.ones(pixels.shape[:2], np.uint8), (width, height), cv2.INTER_NEAREST, cv2.BORDER_CONSTANT, (0,)
+    )
+    left, top, columns, rows = cv2.boundingRect(inside)  # Only this much is worth the filter's time.
+    columns, rows = max(1, columns), max(1, rows)
+    back[:, 2] += back[:, 0] * left + back[:, 1] * top
+    part = np.s_[top : top + rows, left : left + columns]
+    canvas = _canvas(pixels, height, width, colour)
+    cv2.copyTo(
+        move(pixels, (columns, rows), _FLAGS[kind], cv2.BORDER_REPLICATE, colour), inside[part], canvas[part]
+    )
+    return canvas
 
 
 def offsets_along_axis(
@@ -121,9 +132,10 @@ def slide(
     sums = np.einsum("ty,ytx->yx", weights, _windows(rows, length, channels))
     sums += _OVERSHOOT << _WEIGHT_BITS
     sums >>= _WEIGHT_BITS
-    levels = cv2.subtract(sums.view(np.int16), _OVERSHOOT, dtype=cv2.CV_8U)
+    levels = cv2.subtract(sums.view(np.int16), _OVERSHOOT, dtype=cv2.CV_8U)  # type: ignore[call-overload]
     nearest = np.arange(width, dtype=np.int32) + np.floor(offsets + 0.5).astype(np.int32)[:, None]
-    return _filled(levels.reshape(pixels.shape), (nearest.view(np.uint32) >= width).view(np.uint8), colour)
+    inside = (nearest.view(np.uint32) < width).view(np.uint8)
+    return cv2.copyTo(levels.reshape(pixels.shape), inside, _canvas(pixels, height, width, colour))
 
 
 def _shifted(
@@ -133,7 +145,7 @@ def _shifted(
     length, nearest = pixels.shape[across], math.floor(offset + 0.5)
     before, after = min(max(-nearest, 0), length), min(max(nearest, 0), length)
     if before + after == length:
-        return np.full_like(pixels, np.rint(colour[: pixels.shape[2]]))
+        return _canvas(pixels, pixels.shape[0], pixels.shape[1], colour)
     taps = _taps(np.array([offset % 1]), kind).astype(np.float32)
     anchor = len(taps) // 2 - 1 + nearest - math.floor(offset)
     start, stop = max(0, after - 2), min(length, length - before + 2)
@@ -142,10 +154,9 @@ def _shifted(
         part, -1, kernel, None, (anchor, 0) if across else (0, anchor), _TRUNCATE, cv2.BORDER_REPLICATE
     )
     seen = np.s_[after - start : length - before - start]
-    sides = (0, 0, before, after) if across else (before, after, 0, 0)
-    return cv2.copyMakeBorder(
-        smooth[:, seen] if across else smooth[seen], *sides, cv2.BORDER_CONSTANT, value=colour
-    )
+    kept = smooth[:, seen] if across else smooth[seen]
+    top, bottom, left, right = (0, 0, before, after) if across else (before, after, 0, 0)
+    return cv2.copyMakeBorder(kept, top, bottom, left, right, cv2.BORDER_CONSTANT, value=colour)
 
 
 def _windows(rows: NDArray[Any], length: int, step: int) -> NDArray[Any]:
@@ -172,7 +183,7 @@ def _rounded(taps: NDArray[np.float64]) -> NDArray[np.uint16]:
     return np.asarray(whole.astype(np.int16).view(np.uint16))
 
 
-def _filled(moved: NDArray[Any], outside: NDArray[Any], colour: Sequence[float]) -> NDArray[Any]:
-    height, width = outside.shape
-    backdrop = cv2.copyMakeBorder(moved[:1, :1], 0, height, 0, width, cv2.BORDER_CONSTANT, value=colour)
-    return cv2.copyTo(backdrop[1:, 1:], outside, moved)
+def _canvas(like: NDArray[Any], height: int, width: int, colour: Sequence[float]) -> NDArray[Any]:
+    """Filled with the colour. NumPy is slow to broadcast three numbers, so whole rows are."""
+    row = cv2.copyMakeBorder(like[:1, :1], 0, 0, 0, width, cv2.BORDER_CONSTANT, value=colour)[:, 1:]
+    return row.repeat(height, 0)

@@ -1,11 +1,11 @@
-"""Shears and shifts along one axis have a kernel of their own."""
+"""The ways in which a warp saves work."""
 
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from loader_server.sample.warp import offsets_along_axis, slide
+from loader_server.sample.warp import affine, offsets_along_axis, slide, warp
 from tests.transforms.reference import difference
 
 
@@ -18,7 +18,7 @@ from tests.transforms.reference import difference
     shears=st.booleans(),
     seed=st.integers(0, 10**6),
 )
-def test_they_are_within_two_levels_of_pillow_on_black_and_white_noise(
+def test_shears_and_shifts_are_within_two_levels_of_pillow_on_noise(
     size, channels, kind, across, shears, seed
 ):
     random = np.random.default_rng(seed)
@@ -30,3 +30,18 @@ def test_they_are_within_two_levels_of_pillow_on_black_and_white_noise(
         image.size, Image.Transform.AFFINE, back, Image.Resampling[kind.upper()], fillcolor=fill
     )
     assert difference(slide(pixels, *offsets_along_axis(back, *size), kind, fill), theirs).max() <= 2
+
+
+@settings(max_examples=200)
+@given(
+    size=st.tuples(st.integers(1, 12), st.integers(1, 12)),
+    canvas=st.tuples(st.integers(1, 12), st.integers(1, 12)),
+    channels=st.sampled_from([1, 3]),
+    dtype=st.sampled_from([np.uint8, np.float32]),
+    seed=st.integers(0, 10**6),
+)
+def test_a_filtered_warp_covers_what_a_nearest_one_does(size, canvas, channels, dtype, seed):
+    random, pixels = np.random.default_rng(seed), np.full((*size, channels), 200, dtype)
+    matrix = affine((3, 3), random.uniform(0, 360), random.normal(0, 5, 2), random.uniform(0.2, 2))
+    smooth, plain = (warp(pixels, matrix, *canvas, kind, (9,)) for kind in ("bilinear", "nearest"))
+    assert difference(smooth, plain).max() <= 1
