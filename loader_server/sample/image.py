@@ -23,7 +23,15 @@ from loader_server.sample.reader import (
     shrunk,
 )
 from loader_server.sample.remap import SMALL_PIXELS, Remap, stretches
-from loader_server.sample.resample import REACH, Axis, Filter, resample, resample_aliased, resample_floats
+from loader_server.sample.resample import (
+    REACH,
+    Axis,
+    Filter,
+    resample,
+    resample_aliased,
+    resample_floats,
+    resample_nearest,
+)
 from loader_server.sample.warp import Matrix, WarpFilter, warp
 
 _BORDERS = {
@@ -116,7 +124,7 @@ class LazyImage(Field):
             if aliased or self.is_float:
                 method = resample_aliased if aliased else resample_floats
                 return self.with_pixels(method(self.pixels(), height, width, kind))
-            return self.with_pixels(resample(self.pixels(), Axis(height), Axis(width), kind))
+            return self.with_pixels(resample_nearest(self.pixels(), height, width))
         if kind not in REACH:
             return self._remapped(Remap(*size).resize(height, width))
         if (height, width) == size:

@@ -1,6 +1,5 @@
 """Masks, whose values are never blended."""
 
-import functools
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -12,7 +11,7 @@ from loader_server.errors import ServerError
 from loader_server.sample.field import Annotation, AsTensor, Colour, Sides
 from loader_server.sample.reader import Region, cut
 from loader_server.sample.remap import SMALL_PIXELS, Remap, stretches
-from loader_server.sample.resample import Filter
+from loader_server.sample.resample import Filter, nearest, resample_nearest
 from loader_server.sample.warp import Matrix, WarpFilter, warp
 
 Labels = NDArray[Any]
@@ -53,10 +52,9 @@ class Mask(Annotation):
         rows, columns = self.planes.shape[-2:]
         if self.pending or stretches((rows, columns), (height, width)):
             return self._after((self.pending or Remap(rows, columns)).resize(height, width))
-        picked = self.values[..., _nearest(rows, height), :]
-        if picked.ndim == 2:  # NumPy picks whole rows much faster than single values.
-            return self._holding(cv2.transpose(cv2.transpose(picked)[_nearest(columns, width)]))
-        return self._holding(picked.take(_nearest(columns, width), -1))
+        if self.planes.ndim == 2:
+            return self._holding(resample_nearest(self.values, height, width))
+        return self._holding(self.values[:, nearest(rows, height)].take(nearest(columns, width), -1))
 
     def flip(self, horizontal: bool) -> Self:
         if self.pending:
@@ -110,11 +108,3 @@ class Mask(Annotation):
 def narrowest(values: Labels, fill: int) -> Labels:
     fits = values.min(initial=fill) >= 0 and values.max(initial=fill) <= 255
     return values.astype(np.uint8 if fits else np.int32)
-
-
-@functools.lru_cache(maxsize=1024)
-def _nearest(length: int, resized: int) -> NDArray[np.intp]:
-    """The pixel under each new pixel's centre. Summed step by step, as Pillow does, so that ties agree."""
-    steps = np.full(resized, length / resized)
-    steps[0] /= 2
-    return steps.cumsum().astype(np.intp)

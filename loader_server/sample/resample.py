@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, cast
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, _imaging
 
 from loader_server.runtime.logs import log
@@ -135,6 +136,20 @@ def _agrees_with_pillow() -> bool:
     task: tuple[Pixels, Axis, Axis, Filter] = pixels, Axis(20, (2, 30), True), Axis(30), "bilinear"
     difference = _resample_with_simd(*task, False, False) - _resample_with_pillow(*task).astype(np.int16)
     return bool(np.abs(difference).max() <= 2)
+
+
+def resample_nearest(values: Pixels, height: int, width: int) -> Pixels:
+    """NumPy picks whole rows much faster than single values. The axis of a lone channel is dropped."""
+    picked = values[nearest(values.shape[0], height)]
+    return _transpose(_transpose(picked)[nearest(values.shape[1], width)])
+
+
+@functools.lru_cache(maxsize=1024)
+def nearest(length: int, resized: int) -> NDArray[np.intp]:
+    """The pixel under each new pixel's centre. Summed step by step, as Pillow does, so that ties agree."""
+    steps = np.full(resized, length / resized)
+    steps[0] /= 2
+    return steps.cumsum().astype(np.intp)
 
 
 def resample_aliased(pixels: Pixels, height: int, width: int, kind: Filter) -> Pixels:
