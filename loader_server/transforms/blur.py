@@ -80,5 +80,5 @@ class GaussianBlur(Transform):
         return int(self.sigma[0] < self.sigma[1])
 
     def __call__(self, sample: Sample, draws: Draws) -> None:
-        sigma = between(draws[0], *self.sigma) if len(draws) else self.sigma[0]
+        sigma = between(draws[0] if draws else 0, *self.sigma)
         sample.map_pixels(lambda pixels: gaussian(pixels, self.kernel_size, (sigma, sigma)))

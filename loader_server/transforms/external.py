@@ -229,7 +229,8 @@ def take_back(value: Any, before: Field) -> LazyImage | Opaque:
         return Opaque(value)
     max_pixels = before.max_pixels if isinstance(before, LazyImage) else sys.maxsize
     if pixels.dtype == np.uint8:
-        return LazyImage.of(Decoded(pixels.copy()), "uint8", max_pixels)
+        own = pixels if isinstance(value, Image.Image) else pixels.copy()  # Pillow's are a copy already.
+        return LazyImage.of(Decoded(own), "uint8", max_pixels)
     if pixels.dtype.kind != "f":
         return Opaque(value)
     exact = pixels.astype(np.promote_types(pixels.dtype, np.float32), order="C")

@@ -18,7 +18,6 @@ _BIAS = (
 """Added to a blend that OpenCV will round to even. Pillow rounds halves up, and its older releases round down."""
 _CENTRE = 256 * 512 + 256
 """Where grey is in the table of hues."""
-_LEVELS = np.arange(256, dtype=np.uint8)
 _LUMA = np.array([[0.299, 0.587, 0.114]])
 
 
