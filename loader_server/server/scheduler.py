@@ -251,7 +251,7 @@ class Scheduler:
             job.epoch,
             keys,
             size,
-            job.token,
+            job.pass_count,
             job.client,
             seconds,
             self._pass_count,
@@ -295,7 +295,7 @@ class Scheduler:
                 self._refuse(job, "sample", message)
                 return
         if job.planned == len(job.keys) and not job.unfinished:
-            shared = sum(span.stop - span.start for span in job.spans if span.chunk.owner is not job.token)
+            shared = sum(span.stop - span.start for span in job.spans if span.chunk.owner != job.pass_count)
             if not job.group.field_name:
                 job.client.delivered += job.fetch.samples if job.fetch else len(job.keys)
                 job.client.shared += shared

@@ -66,8 +66,8 @@ class Chunk:
     keys: list[int]
     size: int
     """In bytes: an estimate until it is finished."""
-    owner: object
-    """Stands for the request that it was made for."""
+    owner: int
+    """The `pass_count` of the request that it was made for. No two passes, of any clients, have the same."""
     payer: "Client"
     paid: float
     """The worker seconds that its payer has been charged so far."""
@@ -112,7 +112,6 @@ class Job:
     """Its samples must show every change to their files from before this value of the scheduler's pass counter."""
     fetch: Fetch | None = None
     repeats: int = 1
-    token: object = field(default_factory=object)
     spans: list[Span] = field(default_factory=list)
     """Where its first `planned` keys lie."""
     chunks: dict[Chunk, None] = field(default_factory=dict)

@@ -224,6 +224,7 @@ def test_one_decode_serves_all_copies_and_changes_no_byte(serve, photos, remote,
     steps = list(islice(zip(*ranks, strict=True), 60 // 4 // world))
     status = server.status()
     assert status["cache"]["misses"] * 3 == status["made"]
+    assert world > 1 or ranks[0].stats()["shared"] == 0
     order = [
         index for step in steps for row in zip(*(b[2].tolist() for b in step), strict=True) for index in row
     ]
