@@ -64,7 +64,7 @@ class Value(Field):
 
 
 class Opaque(Value):
-    """What an external transform returned in place of an image. Only such transforms take it."""
+    """What an external transform returned in place of an image. Built-in ones take only a list of images."""
 
     __slots__ = ()
 

@@ -7,7 +7,9 @@ from pydantic import Field, PlainSerializer, PlainValidator, ValidationInfo, mod
 
 from loader_server.errors import ServerError
 from loader_server.sample.field import Opaque
+from loader_server.sample.image import LazyImage
 from loader_server.sample.sample import Sample
+from loader_server.transforms.external import hand_out, take_back
 from loader_server.transforms.transform import Conversion, Draws, Probability, Transform, pick_weighted
 
 
@@ -35,16 +37,28 @@ def run(transforms: tuple[Transform, ...], sample: Sample, draws: Draws) -> None
     """Apply the transforms, giving each its own part of the draws."""
     start = 0
     for transform in transforms:
-        if transform.needs_image:
-            for field in sample.fields.values():
-                if type(field) is Opaque:
-                    raise ServerError(
-                        f"is a {type(field.value).__name__} at {type(transform).__name__}, which needs one image "
-                        "of 1 or 3 channels. Move it before the transform that returned that."
-                    )
         stop = start + transform.draws
-        transform(sample, draws[start:stop])
+        if transform.needs_image and Opaque in map(type, sample.fields.values()):
+            for name, field in sample.fields.items():
+                if isinstance(field, LazyImage | Opaque):
+                    sample.fields[name] = _on_each_image(transform, field, draws[start:stop])
+        else:
+            transform(sample, draws[start:stop])
         start = stop
+
+
+def _on_each_image(transform: Transform, field: LazyImage | Opaque, draws: Draws) -> LazyImage | Opaque:
+    """In a list of images, such as FiveCrop's, all get the same draws, as they do in torchvision."""
+    if isinstance(field, LazyImage):
+        transform(alone := Sample({"image": field}), draws)
+        return alone.image
+    if not isinstance(field.value, list | tuple):
+        raise ServerError(
+            f"is a {type(field.value).__name__} at {type(transform).__name__}, which needs images of 1 or 3 "
+            "channels. Move it before the transform that returned that."
+        )
+    images = (_on_each_image(transform, take_back(image, field), draws) for image in field.value)
+    return Opaque([hand_out(image, None) for image in images])
 
 
 def count_draws(transforms: tuple[Transform, ...]) -> int:

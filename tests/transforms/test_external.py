@@ -102,6 +102,20 @@ def test_floats_go_to_and_come_from_torchvision(entries):
     torch.testing.assert_close(ours, twins(entries)(IMAGE), rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "rest",
+    [
+        [{"RandomEqualize": {"p": 1}}, FLIP, "ToTensor"],
+        ["ToTensor", NORMALIZE, {"Pad": {"padding": 2}}],
+        [FLIP, {"RandomInvert": {"p": 1}}, "PILToTensor"],
+    ],
+)
+def test_built_in_transforms_apply_to_each_of_five_crops(rest):
+    entries = [{"FiveCrop": {"size": 24}}, *rest]
+    crops = [twins(rest)(crop) for crop in twins(entries[:1])(IMAGE)]
+    torch.testing.assert_close(delivered(entries, IMAGE), crops, rtol=0, atol=1e-5)
+
+
 def test_transforms_that_take_only_tensors_get_them():
     noise = delivered([{"GaussianNoise": {"sigma": 0.02}}], IMAGE).float() - as_tensor(IMAGE)
     assert noise.std() == pytest.approx(0.02 * 255, rel=0.1)
