@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from torchvision import tv_tensors
+from torchvision.transforms import functional as v1
+from torchvision.transforms import v2
 
 from loader_protocol.samples import Step
 from loader_server.intercept.floats import DeferredTensor, Floats, defer, is_ordinary, untouched
@@ -17,37 +20,35 @@ from loader_server.intercept.session import current, sped_up
 _DIVIDED = (Step("divide", (255.0,)),)
 _MULTIPLIED = (Step("multiply", (1 / 255,)),)
 """The first transforms divide and the second multiply, which rounds differently."""
-_LONE: dict[type, Function] = {}
 _Kinds = tuple[type[torch.Tensor], ...]
 """The classes that a caller keeps."""
-_PLAIN = (torch.Tensor,)
+_PLAIN, _IMAGES = (torch.Tensor,), (tv_tensors.Image,)
 _NUMBERS = frozenset({int, float, np.float64})
 _LEAST_SIDE = 2
 """A side of one pixel can have any stride, from which torch's later steps guess a memory format."""
 
 
 def install() -> None:
-    from torchvision import tv_tensors
-    from torchvision.transforms import functional as v1
-    from torchvision.transforms import v2
-
     speed_up(v1.to_tensor, _to_tensor, "ToTensor", exact=True)
     speed_up(v1.pil_to_tensor, _pil_to_tensor, "PILToTensor", exact=True)
     speed_up(v1.convert_image_dtype, _convert_image_dtype, "ConvertImageDtype", exact=True)
     speed_up(v2.functional.to_dtype_image, _to_dtype, "ToDtype", exact=True)
     for function in v1.normalize, v2.functional.normalize_image:
         speed_up(function, _normalize, "Normalize", exact=True)
-
-    def to_image(step: Any, pic: Any) -> Any:
-        tensor = _pil_to_tensor(pic)
-        return None if tensor is None else tensor.as_subclass(tv_tensors.Image)
-
-    _LONE[v2.ToImage] = to_image
-    _LONE[v2.ToDtype] = lambda step, image: _to_dtype(image, step.dtype, step.scale, (tv_tensors.Image,))
-    _LONE[v2.Normalize] = lambda step, image: _normalize(
-        image, step.mean, step.std, step.inplace, (tv_tensors.Image,)
-    )
     divert(v2.Transform.forward, _forward)
+    divert(v2.Compose.forward, _compose)
+
+
+def _to_image(step: Any, pic: Any) -> Any:
+    tensor = _pil_to_tensor(pic)
+    return None if tensor is None else tensor.as_subclass(tv_tensors.Image)
+
+
+_LONE: dict[type, Function] = {
+    v2.ToImage: _to_image,
+    v2.ToDtype: lambda step, image: _to_dtype(image, step.dtype, step.scale, _IMAGES),
+    v2.Normalize: lambda step, image: _normalize(image, step.mean, step.std, step.inplace, _IMAGES),
+}
 
 
 def _forward(original: Function, self: Any, *inputs: Any) -> Any:
@@ -57,6 +58,39 @@ def _forward(original: Function, self: Any, *inputs: Any) -> Any:
         return original(self, *inputs)
     sped_up[type(self).__name__] += 1
     return result
+
+
+def _compose(original: Function, self: Any, *inputs: Any) -> Any:
+    if len(inputs) != 1 or current.optimize == "none":
+        return original(self, *inputs)
+    value, steps = inputs[0], list(self.transforms)
+    while steps:
+        step = steps.pop(0)
+        if (
+            type(step) is v2.ToImage
+            and steps
+            and (both := _to_float_image(value, step, steps[0])) is not None
+        ):
+            value = both
+            del steps[0]
+        else:
+            value = step(value)
+    return value
+
+
+def _to_float_image(pic: Any, to_image: Any, to_dtype: Any) -> torch.Tensor | None:
+    """Only a hook could see the uint8 tensor between these two steps, so it need not be made and copied."""
+    if not (type(to_dtype) is v2.ToDtype and to_dtype.dtype is torch.float32 and to_dtype.scale):
+        return None
+    if any(step._forward_hooks or step._forward_pre_hooks for step in (to_image, to_dtype)):
+        return None
+    usual = isinstance(pic, Image.Image) and pic.mode == "RGB" and min(pic.size) >= _LEAST_SIDE
+    if not (usual and (lazy := as_lazy(pic))):
+        return None
+    sped_up["ToImage"] += 1
+    sped_up["ToDtype"] += 1
+    levels = np.require(lazy.pixels(), requirements=["C", "W"]).transpose(2, 0, 1)
+    return defer(Floats(levels, _MULTIPLIED, interleaved=True), tv_tensors.Image)
 
 
 def _to_tensor(pic: Any) -> torch.Tensor | None:

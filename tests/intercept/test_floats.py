@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.utils.data import default_collate
 from torchvision import transforms as v1
 from torchvision import tv_tensors
@@ -22,7 +23,7 @@ from loader_server.intercept import floats
 from loader_server.intercept.floats import Floats, defer, reduce_deferred, untouched
 from tests.client.batches import deliver, sent
 from tests.intercept.stand_ins import installed, run, strides
-from tests.kit import MEAN, STD, one_dataset, picture
+from tests.kit import MEAN, STD, encoded, one_dataset, picture
 
 
 def pickled(value):
@@ -185,9 +186,14 @@ def check_tail(transform, images):
 
 @installed
 def test_float_tails_travel_as_uint8_and_arrive_as_torchvision_makes_them():
+    def lazy(image):
+        return Image.open(io.BytesIO(encoded(image, "PNG")))
+
     images = [picture(40, 56, seed) for seed in range(8)]
     for tail in tails():
         check_tail(v1.Compose(tail), images)
+    for first in [], [lazy, v2.CenterCrop(30), v2.RandomVerticalFlip()]:
+        check_tail(v2.Compose(first + tails()[5]), images)
     for tail in tails()[:3:2]:
         check_tail(v1.Compose(tail), [image.convert("L") for image in images])
 
@@ -228,6 +234,14 @@ def test_a_later_edit_of_the_source_does_not_reach_the_floats():
         return made
 
     assert_same(run("auto", edit_afterwards)[0], run("none", edit_afterwards)[0])
+
+
+@installed
+def test_a_hook_sees_the_image_before_it_becomes_floats():
+    seen, transform = [], v2.Compose(tails()[5])
+    transform.transforms[0].register_forward_hook(lambda step, inputs, output: seen.append(output.dtype))
+    run("auto", transform, picture(8, 8))
+    assert seen == [torch.uint8]
 
 
 @installed
