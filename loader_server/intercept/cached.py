@@ -80,10 +80,13 @@ def file_identity(file: Any) -> int | None:
     raw = file.raw if type(file) is io.BufferedReader else file
     if type(raw) is not io.FileIO or isinstance(raw.name, int):
         return None
-    status = os.fstat(raw.fileno())
+    return path_identity(raw.name, os.fstat(raw.fileno()))
+
+
+def path_identity(path: Any, status: os.stat_result) -> int | None:
     if not (stat.S_ISREG(status.st_mode) and status.st_nlink):
         return None
-    name = os.fsdecode(raw.name)
+    name = os.fsdecode(path)
     return xxhash.xxh3_128_intdigest(local_version(name if name[0] == "/" else os.path.abspath(name), status))
 
 

@@ -40,10 +40,13 @@ from loader_server.intercept.cached import (
     leave_unread,
     note_key,
     open_regular,
+    path_identity,
 )
-from loader_server.intercept.image import CHANNELS, Pending, blank, make_lazy
+from loader_server.intercept.image import CHANNELS, Pending, blank, derived, make_lazy
 from loader_server.intercept.patching import Function
 from loader_server.intercept.session import current, sped_up
+from loader_server.runtime.inputs import opens
+from loader_server.runtime.inputs.reads import note_unread
 from loader_server.sample.image import LazyImage
 from loader_server.sample.reader import Decoded, ImageReader, Pixels, Region
 
@@ -81,11 +84,9 @@ def open_file(original: Function, fp: Any, *args: Any, **kwargs: Any) -> Any:
     version, data, key, note = _identify(file, read=type(file) is io.BytesIO)
     image: Any
     if note and note.startswith(_JPEG) and args in ((), ("r",)) and not kwargs:
-        image = JpegImageFile.__new__(JpegImageFile)
-        image.__dict__ = marshal.loads(note[len(_JPEG) :])
+        image = _from_note(note)
         image.tile = [ImageFile._Tile(*image.tile)]
         image.fp, image.filename, image._exclusive_fp = file, os.fspath(fp) if by_name else "", by_name
-        Image._decompression_bomb_check(image.size)
     else:
         if by_name and file:  # Pillow opens it for itself.
             leave_unread(file)
@@ -100,6 +101,33 @@ def open_file(original: Function, fp: Any, *args: Any, **kwargs: Any) -> Any:
         image._opened = _Opened(_layout(image), version, data, key, note, attributes)
     elif type(image) is WebPImageFile and not image.is_animated:
         vars(image)["_webp_key"] = key if key and (data or is_settled(file)) else None
+    return image
+
+
+def find_rgb_jpeg(path: str) -> Image.Image | None:
+    """What opening a colour JPEG and `convert("RGB")` give, if the cache knows the file. It is not opened."""
+    if _latest_was_small or not (current.cache and is_active()):
+        return None
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    if not (version := path_identity(path, status)):
+        return None
+    note = find_bytes(note_key(key := key_of(version, _LIBRARY)), bytes)
+    if not (note and note.startswith(_JPEG) and (image := _from_note(note)).mode == "RGB"):
+        return None
+    opens.report(path, "read")
+    note_unread(status.st_size)
+    source = CachedImage(key, image.height, image.width, lambda: _open(_read_again(path, version), "RGB"))
+    sped_up["Image.open"] += 1
+    return derived(image, Pending(LazyImage.of(source), blank("RGB"), source, key))
+
+
+def _from_note(note: bytes) -> Any:
+    image = JpegImageFile.__new__(JpegImageFile)
+    image.__dict__ = marshal.loads(note[len(_JPEG) :])
+    Image._decompression_bomb_check(image.size)
     return image
 
 

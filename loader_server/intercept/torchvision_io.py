@@ -1,17 +1,21 @@
-"""torchvision's decoders, from the cache."""
+"""torchvision's decoders, and the loader of its ImageFolder, from the cache."""
 
 import functools
 import inspect
+import io
 import os
 from typing import Any
 
 import torch
 import torchvision
+from PIL import Image
+from torchvision.datasets import folder
 from torchvision.io import image
 
 from loader_server.intercept.array_decoders import decoded
 from loader_server.intercept.cached import encoded_sizes, is_active
 from loader_server.intercept.patching import Function, divert
+from loader_server.intercept.pillow_files import find_rgb_jpeg
 
 _DECODERS = ("decode_image", "decode_jpeg", "decode_png", "decode_webp")
 """`read_image` reads the file, and calls the first."""
@@ -23,6 +27,14 @@ def install() -> None:
             first = next(iter(inspect.signature(decoder).parameters))
             divert(decoder, functools.partial(_decode, first))
     divert(getattr(image, "encode_jpeg", None), _encode)
+    divert(folder.pil_loader, _pil_loader)
+
+
+def _pil_loader(original: Function, path: Any) -> Any:
+    """Opening the file would take longer than all else. A replaced `open` or `Image.open` must see it, though."""
+    usual = type(path) is str and open is io.open and getattr(Image.open, "__globals__", None) is vars(Image)
+    found = find_rgb_jpeg(path) if usual else None
+    return original(path) if found is None else found
 
 
 def _decode(first: str, original: Function, *args: Any, **kwargs: Any) -> Any:

@@ -6,6 +6,7 @@ import pickle
 import random
 import threading
 import zipfile
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -13,10 +14,12 @@ import pytest
 import torch
 from PIL import Image, ImageDraw, ImageFile, ImageFilter, ImageOps
 from torchvision import transforms
+from torchvision.datasets.folder import pil_loader
 from torchvision.transforms import v2
 
 from loader_protocol.report import CacheReport
 from loader_server.intercept.image import as_lazy, from_lazy, pending_of
+from loader_server.runtime.inputs.reads import Reads
 from tests.intercept.stand_ins import installed, new_cache, optimized, outcome, settle, write_files
 from tests.kit import encoded, picture
 
@@ -252,6 +255,31 @@ def test_memory_that_is_given_back_changes_nothing(photo):
             else:
                 cache.memory.set_limit(0)
             assert image.tobytes() == held.tobytes() == expected
+
+
+@installed
+def test_image_folders_loader_gives_the_same_image_and_says_that_it_read_the_file(files):
+    def load(path):
+        image = pil_loader(str(path))
+        return facts(image), image.tobytes()
+
+    cache = new_cache()
+    for path in [*files, files[0].parent, files[0].with_name("missing.jpg")]:
+        expected = outcome(load, path)
+        with optimized("exact", cache):
+            assert [outcome(load, path) for _ in range(3)] == [expected] * 3, path
+    path = files[0].with_name("edited.jpg")
+    for seed in range(2):
+        path.write_bytes(encoded(picture(40, 40, seed)))
+        settle()
+        expected, reads = load(path), Reads()
+        with optimized("exact", cache):
+            assert load(path) == expected
+            with reads.tracking():
+                assert load(path) == expected
+            with mock.patch.object(Image, "open", side_effect=KeyError), pytest.raises(KeyError):
+                load(path)
+        assert reads.latest == str(path)
 
 
 @installed
