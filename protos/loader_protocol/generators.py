@@ -138,7 +138,7 @@ def _parts(value: Any) -> Iterable[object]:
     if issubclass(kind, type):
         own = _is_users(sys.modules.get(value.__module__))
         return [*vars(value).values(), *value.__bases__] if own else ()
-    if str(kind.__module__).startswith("loader_client."):  # Another thread changes what a worker holds.
+    if str(kind.__module__).startswith("loader_client."):  # A sampler may hold its loader, which has threads.
         return ()
     return gc.get_referents(value)
 
