@@ -28,7 +28,7 @@ from loader_server.sample.sample import Sample
 
 _STACKED_PIXELS = 96 * 96
 """Up to this size, Python's cost for each sample outweighs the pixels'."""
-_OTHER_FIELDS = -1
+_OTHER_FIELDS = -2
 """Each image of a sample has an entry for each shrink. One more holds its other fields."""
 _RECENT_KEYS = 32
 _HIT_SECONDS, MISS_SECONDS = 0.00025, 0.001
@@ -259,7 +259,7 @@ class PixelCache:
         rest = _part(key, _OTHER_FIELDS)
         if found := self._from_memory(rest):
             self._copy_to_disk(rest)
-            return unpack_fields(found[1].tobytes())
+            return unpack_fields(found[1].data)
         if not (self.disk and (image := self._on_disk(key)) and (packed := self.disk.get_bytes(rest))):
             return None
         self._keep_in_memory(rest, packed, image.facts.height, image.facts.width)

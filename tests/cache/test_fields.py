@@ -22,6 +22,15 @@ def test_fields_come_back_with_their_types(count):
     assert np.array_equal(back["target"].corners, fields["target"].corners)
 
 
+@pytest.mark.parametrize("highest", [1, 2])
+def test_large_masks_come_back_and_those_of_objects_take_a_bit_for_each_pixel(highest):
+    planes = np.random.default_rng(0).integers(0, highest + 1, (3, 101, 103), np.uint8)[:, ::-1]
+    packed = pack_fields({"mask": Mask(planes)})
+    back = unpack_fields(packed)["mask"].values
+    assert back.dtype == np.uint8 and np.array_equal(back, planes)
+    assert (len(packed) < planes.size / 7) == (highest == 1)
+
+
 @pytest.mark.parametrize(
     "field", [Value(print), Value(np.array([None])), Value(1 << 70), Mask(np.zeros((2, 2)), 0, Remap(2, 2))]
 )
