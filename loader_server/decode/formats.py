@@ -15,7 +15,7 @@ from loader_server.decode.jpeg_header import END, START, read_header
 from loader_server.decode.orientation import orientation_of, read_orientation, undone, upright
 from loader_server.decode.png import without_large_chunks
 from loader_server.decode.tiff import Layout, read_layout
-from loader_server.decode.tones import Unsettled, check_contrast, flattened, is_dull, to_8_bits
+from loader_server.decode.tones import Unsettled, check_contrast, flattened, full_scale, is_dull, to_8_bits
 from loader_server.decode.whole import check_size, decoding, open_image, stored_values, to_rgb
 from loader_server.errors import BadSample
 from loader_server.sample.reader import TURNS, Decoded, ImageReader, Pixels
@@ -168,7 +168,7 @@ def _from_deep(values: NDArray[Any], how: Conversion) -> Pixels:
         check_contrast(colour)
     if values.ndim == 2 or values.shape[2] == 3:
         return np.ascontiguousarray(pixels)
-    alpha = to_8_bits(values[..., 3], (0, 1 if values.dtype.kind == "f" else 65535))
+    alpha = to_8_bits(values[..., 3], (0, full_scale(values)))
     return flattened(np.ascontiguousarray(pixels), alpha, how.background)
 
 

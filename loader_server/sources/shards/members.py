@@ -34,9 +34,8 @@ class _Header(tarfile.TarInfo):
     def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
         found = _PLAIN_FILE.fullmatch(buf)
         # The checksum counts its own eight bytes as spaces.
-        if not found or int(found[2], 8) != sum(buf.translate(None, b"\0")) - sum(buf[148:156]) + 8 * ord(
-            " "
-        ):
+        checksum = sum(buf.translate(None, b"\0")) - sum(buf[148:156]) + 8 * ord(" ")
+        if not found or int(found[2], 8) != checksum:
             return super().frombuf(buf, encoding, errors)
         header = cls(buf[:100].partition(b"\0")[0].decode(encoding, errors))
         header.size = int(found[1], 8)

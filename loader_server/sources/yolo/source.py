@@ -27,6 +27,7 @@ from loader_server.sources.files import FileSource
 from loader_server.sources.labels.classes import Classes
 from loader_server.sources.labels.numbering import BACKGROUND
 from loader_server.sources.storage.listing import files_in
+from loader_server.sources.storage.remote_files import IN_FLIGHT
 from loader_server.sources.storage.selection import Extensions, Selection
 from loader_server.sources.storage.storage import Storage, each
 from loader_server.sources.storage.urls import is_url
@@ -36,7 +37,6 @@ from loader_server.sources.yolo.metadata import EXTENSIONS, KptShape, Metadata, 
 
 _LOOKS = 500
 """How many label files tell polygons from keypoints."""
-_IN_FLIGHT = 32
 
 
 class YoloSpec(DetectionSpec):
@@ -112,7 +112,7 @@ class YoloSpec(DetectionSpec):
                 raise ServerError(f"cannot read {path}: {error.strerror}.") from None
 
         with unrecorded():  # They are read again with their image, so an edit needs no restart.
-            contents = each(read, range(len(images)), is_url(root), _IN_FLIGHT)
+            contents = each(read, range(len(images)), is_url(root), IN_FLIGHT)
             ends = np.flatnonzero(index.has_file)[:_LOOKS]
             first = list(itertools.islice(contents, ends[-1] + 1))
             index.take(itertools.chain(first, contents), self._layout(metadata, first), self.keypoints)
