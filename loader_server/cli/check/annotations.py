@@ -4,9 +4,10 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
+from PIL import Image
 
 from loader_server.sample.boxes import Boxes
-from loader_server.sample.mask import Mask
+from loader_server.sample.mask import Labels, Mask
 from loader_server.sample.sample import Sample
 
 
@@ -40,9 +41,15 @@ def tallies(sample: Sample) -> dict[str, Tally]:
         if boxes.keypoints:
             tally.keypoints.update(np.repeat(labels, (boxes.keypoints.points[..., 2] > 0).sum(1)).tolist())
     for name, mask in sample.of_type(Mask).items():
-        values, counts = np.unique(mask.values, return_counts=True)
-        found[name].items.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+        found[name].items.update(_histogram(mask.values))
         found[name].ignore = mask.fill
     for tally in found.values():
         tally.images.update(tally.items.keys())
     return dict(found)
+
+
+def _histogram(values: Labels) -> dict[int, int]:
+    if values.dtype == np.uint8:  # NumPy would sort them, which takes longer than decoding the image.
+        counts = Image.fromarray(values.reshape(-1, values.shape[-1])).histogram()
+        return {value: count for value, count in enumerate(counts) if count}
+    return dict(zip(*(each.tolist() for each in np.unique(values, return_counts=True)), strict=True))

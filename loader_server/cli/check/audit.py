@@ -21,7 +21,7 @@ from loader_server.pipeline.keys import Keys
 from loader_server.pipeline.pipeline import Pipeline
 from loader_server.pipeline.results import Failure
 from loader_server.sample.field import Planes
-from loader_server.sample.reader import ImageReader
+from loader_server.sample.reader import SHRINKS, ImageReader
 from loader_server.sources.fields.columns import MultiHot
 from loader_server.sources.fields.source import FieldsSource
 from loader_server.sources.storage.urls import redact
@@ -111,7 +111,7 @@ class _StrictDecoder(Decoder):
     def open(self, data: bytes) -> ImageReader:
         reader, facts = super().open(data), self.facts
         if isinstance(reader, Jpeg):  # Other formats are decoded whole as they are opened.
-            reader.decode_with_pillow(1)
+            reader.decode_with_pillow(max(SHRINKS))  # It reads the whole file even so.
             if libjpeg.AVAILABLE and not libjpeg.is_clean(reader.data):
                 raise BadSample("is damaged: it decodes, but with warnings, so parts of it may be wrong")
         elif isinstance(reader, Converted):
