@@ -8,6 +8,7 @@ from typing import Any
 
 import msgpack
 import numpy as np
+from numpy.typing import NDArray
 
 from loader_server.sample.field import Field
 
@@ -48,7 +49,7 @@ def _to_extension(buffers: list[bytes], value: object) -> Any:
     if type(value) is tuple:
         return msgpack.ExtType(_TUPLE, _pack(list(value), buffers))
     if (type(value) is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biuf":
-        array = np.asarray(value)
+        array: NDArray[Any] = np.asarray(value)
         is_bits = array.dtype == np.uint8 and array.size > _FEWEST_BITS and array.max() <= 1
         code = _BITS if is_bits else _SCALAR if isinstance(value, np.generic) else _ARRAY
         buffers.append((np.packbits(array) if is_bits else array).tobytes())
