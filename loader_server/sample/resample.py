@@ -30,6 +30,8 @@ REACH: dict[Filter, float] = {"bilinear": 1, "bicubic": 2, "box": 0.5, "hamming"
 """The radius of each antialiasing filter, in pixels of the coarser image."""
 
 _SIMD_FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3"}
+_BAND = 96
+"""Rows that are transposed at a time, so that they stay in the CPU's cache."""
 _Memory = ctypes.c_char * (1 << 46)
 """Pillow maps only contiguous buffers, and wants the last row's whole stride, which it never reads."""
 
@@ -140,8 +142,9 @@ def _agrees_with_pillow() -> bool:
 
 def resample_nearest(values: Pixels, height: int, width: int) -> Pixels:
     """NumPy picks whole rows much faster than single values. The axis of a lone channel is dropped."""
-    picked = values[nearest(values.shape[0], height)]
-    return _transpose(_transpose(picked)[nearest(values.shape[1], width)])
+    rows, columns = nearest(values.shape[0], height), nearest(values.shape[1], width)
+    bands = (values[rows[top : top + _BAND]] for top in range(0, height, _BAND))
+    return np.concatenate([_transpose(_transpose(band).take(columns, 0)) for band in bands])
 
 
 @functools.lru_cache(maxsize=1024)
