@@ -19,8 +19,6 @@ PARAMS = {"size": 32, "flip": {"default": 0.5, "min": 0, "max": 2}}
 COVER = [{"ResizeToCover": SIZE}, {"RandomCrop": SIZE}]
 BUCKETS = [(32, 32), (24, 40), (40, 24)]
 
-pytestmark = pytest.mark.filterwarnings("ignore:A new RemoteDataset has replayed")
-
 
 @pytest.fixture(scope="module")
 def server(private_folders, photos):
