@@ -226,7 +226,7 @@ _OTHER: dict[str, list[Claim]] = {
     ],
     "validation": [
         Claim(
-            "Validation, from epoch 2, all in memory", ours("validation", "default"), stock("validation"), 15
+            "Validation, from pass 3, all in memory", ours("validation", "default"), stock("validation"), 15
         ),
     ],
     "large-photos": [Claim("12-megapixel photos, no cache", ours("large"), stock("large"), 2.5)],

@@ -57,9 +57,11 @@ class Measurement:
         return self.source or LOADERS[self.loader].data or self.work.data
 
     @property
-    def fills(self) -> bool:
-        """Whether the first epoch fills our memory cache or maps FFCV's raw file, and so is not steady."""
-        return self.cache in ("default", "quarter") or LOADERS[self.loader].converts == "ffcv-raw"
+    def filling_epochs(self) -> int:
+        """Those that fill our memory cache or map FFCV's raw file, and so are not steady."""
+        if self.cache in ("default", "quarter"):
+            return 1 if self.work.shuffle else 2  # A first unshuffled pass adds nothing to the cache.
+        return int(LOADERS[self.loader].converts == "ffcv-raw")
 
     @property
     def name(self) -> str:

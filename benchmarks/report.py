@@ -47,7 +47,7 @@ def _claim_row(claim: Claim, results: Results) -> list[str]:
 
     value, rival = claim.value(results.median), claim.rival(results.median)
     own, remarks = [figure(claim.ours) if claim.against else "-"], []
-    if claim.metric == "rate" and claim.ours.fills:
+    if claim.metric == "rate" and claim.ours.filling_epochs == 1:
         second, steady = (results.median(claim.ours, metric) for metric in ("epoch_2", "rate"))
         if second and steady and second < _SLOW_SECOND_EPOCH * steady:
             own.append(f"epoch 2 alone {second:,.0f}/s")

@@ -57,7 +57,7 @@ def measure(job: Job) -> dict[str, Any]:
         for pipe in pipes:
             pipe.send(server.address if server else "")
 
-        if server and measurement.steady and not measurement.fills:
+        if server and measurement.steady and not measurement.filling_epochs:
             _await_steady_window(server, board)
         board.warm = True
         if measurement.steady:

@@ -54,8 +54,8 @@ def train(job: Job, number: int, board: Board, pipe: Connection) -> None:
     log = Log(asked=time.monotonic())
     marks = _marks(job, log, board, pipe) if number == 0 and measurement.steady else iter(())
     for epoch, batches in enumerate(loader.epochs(job, number * measurement.own_seeds, address)):
-        counts = epoch > 0 or not measurement.fills
-        if epoch == 1 and measurement.fills:
+        counts = epoch >= measurement.filling_epochs
+        if epoch and epoch == measurement.filling_epochs:
             next(marks, None)
         began = time.monotonic()
         for position, batch in enumerate(batches):
@@ -88,17 +88,16 @@ def _marks(job: Job, log: Log, board: Board, pipe: Connection) -> Iterator[None]
     """Advanced once a batch, it sends the times at which the warm-up and the run end.
 
     Workers deliver in bursts of a batch each, so both stretches are whole bursts. A loader that fills a
-    cache gets no warm-up beyond its first epoch: all of the second one counts.
+    cache gets no warm-up beyond that: all of the next epoch counts.
     """
-    measurement = job.measurement
+    filling = job.measurement.filling_epochs
+    epochs = max(job.measurement.epochs, filling + 1 if filling else 0)
     deadline = log.arrivals[-1][0] + WARM_UP * job.seconds
-    while not measurement.fills and (log.arrivals[-1][0] < deadline or not board.warm):
+    while not filling and (log.arrivals[-1][0] < deadline or not board.warm):
         yield from [None] * job.cores
     pipe.send(log.arrivals[-1][0])
     deadline = log.arrivals[-1][0] + job.seconds
-    while log.arrivals[-1][0] < deadline or len(log.epoch_ends) < max(
-        measurement.epochs, 2 * measurement.fills
-    ):
+    while log.arrivals[-1][0] < deadline or len(log.epoch_ends) < epochs:
         yield from [None] * job.cores
     pipe.send(log.arrivals[-1][0])
 
