@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loader_protocol.samples import Dtype
-from loader_server.errors import BadSample
+from loader_server.errors import BadSample, ServerError
 from loader_server.sample.field import AsTensor, Colour, Field, Planes, Sides
 from loader_server.sample.reader import (
     SHRINKS,
@@ -145,6 +145,7 @@ class LazyImage(Field):
         return type(self)(self.reader, self.region, resizing, self.dtype, self.max_pixels)
 
     def pad(self, sides: Sides, mode: str, fill: Colour = (0,)) -> Self:
+        self._check_fill(fill)
         left, top, right, bottom = sides
         padded = top + self.size[0] + bottom, left + self.size[1] + right
         if self.stretched or (not self.is_float and stretches(self.size, padded)):
@@ -159,7 +160,12 @@ class LazyImage(Field):
         self, matrix: Matrix, height: int, width: int, kind: WarpFilter = "nearest", fill: Colour = (0,)
     ) -> Self:
         self.check_size(height, width)
+        self._check_fill(fill)
         return self.with_pixels(warp(self.pixels(), matrix, height, width, kind, fill))
+
+    def _check_fill(self, fill: Colour) -> None:
+        if min(fill) < 0 and not self.is_float:
+            raise ServerError("is uint8 where `fill` is negative. Move that transform after Normalize.")
 
     def output(self) -> object:
         if not self.is_float:

@@ -43,7 +43,7 @@ def sides_of(padding: tuple[int, ...]) -> Sides:
 
 
 def pad_stack(images: Pixels, sides: Sides, fill: tuple[float, ...], mode: PaddingMode) -> Pixels | None:
-    if min(sides) < 0:
+    if min(sides) < 0 or min(fill) < 0:
         return None
     if not any(sides):
         return images

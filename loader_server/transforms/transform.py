@@ -169,7 +169,7 @@ WarpInterpolation = Annotated[
 ]
 Channels = Annotated[tuple[float, ...], BeforeValidator(_colour)]
 """One value for all channels, or one for each."""
-Fill = Annotated[tuple[Annotated[float, Field(ge=0, le=255)], ...], BeforeValidator(_colour)]
+Fill = Annotated[tuple[Annotated[float, Field(ge=-255, le=255)], ...], BeforeValidator(_colour)]
 
 
 def keeps_black(fill: tuple[float, ...], conversion: Conversion) -> bool:

@@ -55,6 +55,7 @@ def travels_as_uint8(entries):
         (["ToTensor", {"Pad": {"padding": 3, "fill": 0.5}}, BRIGHTER, NORMALIZE], 2 * LEVEL, False),
         (["ToTensor", {"RandomSolarize": {"threshold": 0.5, "p": 1}}, NORMALIZE], EXACT, False),
         (["ToTensor", {"RandomApply": {"transforms": [NORMALIZE], "p": 1}}], EXACT, False),
+        (["ToTensor", NORMALIZE, {"Pad": {"padding": 3, "fill": -2}}], 1e-5, False),
         (["ToImage", {"ToDtype": {"dtype": "bfloat16"}}, {"Pad": {"padding": 1, "fill": 2}}], 0, False),
         (["ToImage", {"ToDtype": {"dtype": "float64", "scale": True}}, NORMALIZE, TURN], EXACT, False),
         (["ToTensor", BYTES, FLIP], 0, True),
@@ -65,6 +66,14 @@ def test_transforms_that_make_floats_stand_anywhere(entries, tolerance, narrow):
     theirs = twins(entries)(IMAGE).as_subclass(torch.Tensor)
     torch.testing.assert_close(delivered(entries, IMAGE), theirs, rtol=0, atol=tolerance)
     assert travels_as_uint8(entries) == narrow
+
+
+@pytest.mark.parametrize("name", ["RandomPerspective", "RandomZoomOut"])
+def test_a_negative_fill_is_for_floats(name):
+    entry = {name: {"p": 1, "fill": -9}}
+    assert delivered([NORMALIZE, entry], picture(30, 40)).min() == -9
+    with pytest.raises(ServerError, match="is uint8 where `fill` is negative"):
+        delivered([entry], picture(30, 40))
 
 
 def test_normalize_alone_scales_first():
