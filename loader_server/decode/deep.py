@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from loader_server.decode.tiff import Layout
+from loader_server.decode.whole import imdecode
 
 _PNG_DEPTH_AT = 24
 _J2K_START, _J2K_DEPTH_AT = b"\xff\x4f\xff\x51", 42
@@ -36,14 +37,7 @@ def by_opencv(data: bytes, tiff: Layout | None) -> NDArray[Any] | None:
     """Grey, RGB or RGBA, as stored. None if it cannot be read, or not without losing something."""
     if tiff and tiff.planar:
         return None
-    level = cv2.utils.logging.getLogLevel()
-    cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)  # It warns of each GeoTIFF tag.
-    try:
-        values = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
-    except cv2.error:
-        return None
-    finally:
-        cv2.utils.logging.setLogLevel(level)
+    values = imdecode(data, cv2.IMREAD_UNCHANGED)
     if values is None or values.dtype == np.uint8:
         return None
     if values.ndim == 2:

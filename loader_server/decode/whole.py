@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import struct
 import warnings
 from collections.abc import Iterator
 from typing import Any, cast
@@ -25,6 +26,7 @@ _BRANDS = {
     **dict.fromkeys((b"avif", b"avis"), ".avif"),
 }
 _JPEG_XL = (b"\xff\x0a", b"\0\0\0\x0cJXL ")
+_RIFF_CHUNK = struct.Struct("<4sI")
 _TO_RGB = {"L": cv2.COLOR_GRAY2RGB, "RGBA": cv2.COLOR_RGBA2RGB}
 
 
@@ -95,8 +97,40 @@ def decode_whole(data: bytes, shrink: int = 1) -> Pixels:
 
 def stored_values(image: Image.Image, data: bytes) -> NDArray[Any]:
     """`np.asarray(image)`, for an image that was opened from these bytes."""
-    values = decode_png(data) if image.format == "PNG" else read_uncompressed(image, data)
+    if image.format == "PNG":
+        values = decode_png(data)
+    elif image.format == "WEBP" and image.mode == "RGB":
+        values = _decode_webp(data)
+    else:
+        values = read_uncompressed(image, data)
     return np.asarray(image) if values is None else values
+
+
+def _decode_webp(data: bytes) -> Pixels | None:
+    """OpenCV has libwebp too. Pillow takes each file for an animation, and copies a large one four times."""
+    end = len(b"RIFF....WEBP")
+    while (start := end) + _RIFF_CHUNK.size <= len(data):
+        kind, length = _RIFF_CHUNK.unpack_from(data, start)
+        end += _RIFF_CHUNK.size + length + length % 2
+        if kind == b"ANIM":
+            break
+        if kind in (b"VP8 ", b"VP8L"):  # It goes alone, or damaged pixels would be read on from the metadata.
+            alone = _RIFF_CHUNK.pack(b"RIFF", 4 + end - start) + b"WEBP" + data[start:end]
+            pixels = imdecode(alone, cv2.IMREAD_COLOR)
+            return None if pixels is None else cast(Pixels, cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, pixels))
+    return None
+
+
+def imdecode(data: bytes, flags: int) -> NDArray[Any] | None:
+    """OpenCV's, with None for any failure."""
+    level = cv2.utils.logging.getLogLevel()
+    cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)  # It warns of each GeoTIFF tag.
+    try:
+        return cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+    except cv2.error:
+        return None
+    finally:
+        cv2.utils.logging.setLogLevel(level)
 
 
 def to_rgb(image: Image.Image, data: bytes) -> Pixels:

@@ -1,7 +1,9 @@
+import contextlib
 import io
 import random
 import struct
 import warnings
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from PIL import Image, ImageOps
 
 from loader_server.decode.formats import open_reader, open_sized
 from loader_server.decode.uncompressed import read_uncompressed
-from loader_server.decode.whole import decoding, open_image
+from loader_server.decode.whole import decoding, open_image, to_rgb
 from loader_server.errors import BadSample
 from tests.kit import REAL_DATA, encoded, needs_real_data, picture
 
@@ -75,6 +77,24 @@ def test_uncompressed_pixels_are_pillows_or_are_left_to_it(format, options, mode
                 continue
             with warnings.catch_warnings(action="ignore"):
                 assert pixels is None or np.array_equal(pixels, Image.open(io.BytesIO(data)))
+
+
+@pytest.mark.parametrize("lossless", [False, True])
+@pytest.mark.parametrize(
+    "options", [{}, {"exif": with_orientation(6)}, {"save_all": True, "append_images": [picture(21, 30)]}]
+)
+def test_a_webp_gives_pillows_pixels_or_fails_as_it_does(options, lossless):
+    def outcome(read, data):
+        with contextlib.suppress(BadSample), decoding():
+            return read(open_sized(data, 10**4)).tobytes()
+
+    draw, clean = random.Random(0), encoded(picture(21, 30).rotate(180), "WEBP", lossless=lossless, **options)
+    for damage in range(200):
+        data = bytearray(clean)
+        data[draw.randrange(len(data))] ^= damage
+        data = bytes(data)
+        expected = outcome(lambda image: image.convert("RGB"), data)
+        assert outcome(partial(to_rgb, data=data), data) == expected and (expected or damage)
 
 
 @pytest.mark.parametrize("format", ["PNG", "TIFF", "PPM"])
