@@ -16,6 +16,7 @@ from typing import Literal
 from loader_protocol.addresses import AccessError, private_folder
 from loader_protocol.hashing import digest
 from loader_server.cache.memory import FORMAT, MOST_BYTES, MemoryCache, overhead
+from loader_server.cache.records import wait_for_lock
 from loader_server.cache.usage import SEATS
 from loader_server.runtime import machine, shared_memory
 from loader_server.runtime.logs import log
@@ -160,15 +161,8 @@ def _registry() -> Iterator[Path | None]:
         yield None
         return
     try:
-        deadline = time.monotonic() + _LOCK_SECONDS
-        while time.monotonic() < deadline:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                time.sleep(0.002)
-            except OSError:  # This file system has no locks.
-                break
+        with contextlib.suppress(OSError):  # This file system has no locks.
+            wait_for_lock(fcntl.flock, descriptor, _LOCK_SECONDS)
         yield folder / f"memory-{digest(repr(place))}"
     finally:
         os.close(descriptor)

@@ -104,9 +104,8 @@ class Folder:
             write_all(file.descriptor, data, 0)
             os.ftruncate(file.descriptor, len(data))
         finally:
-            fcntl.flock(
-                file.descriptor, fcntl.LOCK_UN
-            )  # A process that was forked meanwhile shares the lock.
+            # A process that was forked meanwhile shares the lock.
+            fcntl.flock(file.descriptor, fcntl.LOCK_UN)
 
     def remove(self, name: str) -> None:
         """It is emptied, or the processes that have it open would keep its space."""
