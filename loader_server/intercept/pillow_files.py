@@ -104,8 +104,8 @@ def open_file(original: Function, fp: Any, *args: Any, **kwargs: Any) -> Any:
     return image
 
 
-def find_rgb_jpeg(path: str) -> Image.Image | None:
-    """What opening a colour JPEG and `convert("RGB")` give, if the cache knows the file. It is not opened."""
+def find_jpeg_as_rgb(path: str) -> Image.Image | None:
+    """What opening a JPEG and `convert("RGB")` give, if the cache knows the file. It is not opened."""
     if _latest_was_small or not (current.cache and is_active()):
         return None
     try:
@@ -115,13 +115,16 @@ def find_rgb_jpeg(path: str) -> Image.Image | None:
     if not (version := path_identity(path, status)):
         return None
     note = find_bytes(note_key(key := key_of(version, _LIBRARY)), bytes)
-    if not (note and note.startswith(_JPEG) and (image := _from_note(note)).mode == "RGB"):
+    if not (note and note.startswith(_JPEG)):
         return None
+    image = _from_note(note)
+    (width, height), mode = image.size, image.mode
     opens.report(path, "read")
     note_unread(status.st_size)
-    source = CachedImage(key, image.height, image.width, lambda: _open(_read_again(path, version), "RGB"))
+    source = CachedImage(key, height, width, lambda: _open(_read_again(path, version), mode))
     sped_up["Image.open"] += 1
-    return derived(image, Pending(LazyImage.of(source), blank("RGB"), source, key))
+    found = derived(image, Pending(LazyImage.of(source), blank(mode), source, key))
+    return found if mode == "RGB" else found.convert("RGB")
 
 
 def _from_note(note: bytes) -> Any:

@@ -15,7 +15,7 @@ from torchvision.io import image
 from loader_server.intercept.array_decoders import decoded
 from loader_server.intercept.cached import encoded_sizes, is_active
 from loader_server.intercept.patching import Function, divert
-from loader_server.intercept.pillow_files import find_rgb_jpeg
+from loader_server.intercept.pillow_files import find_jpeg_as_rgb
 
 _DECODERS = ("decode_image", "decode_jpeg", "decode_png", "decode_webp")
 """`read_image` reads the file, and calls the first."""
@@ -33,7 +33,7 @@ def install() -> None:
 def _pil_loader(original: Function, path: Any) -> Any:
     """Opening the file would take longer than all else. A replaced `open` or `Image.open` must see it, though."""
     usual = type(path) is str and open is io.open and getattr(Image.open, "__globals__", None) is vars(Image)
-    found = find_rgb_jpeg(path) if usual else None
+    found = find_jpeg_as_rgb(path) if usual else None
     return original(path) if found is None else found
 
 
