@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from benchmarks import cases, cgroups
+from benchmarks.bucketed import Bucketed
 from benchmarks.data import files, open_data
 from benchmarks.launcher import Launcher
 from benchmarks.loaders import LOADERS
@@ -24,7 +25,7 @@ from benchmarks.results import Results, append
 from benchmarks.run import epoch_figures, unfair
 from benchmarks.torch_datasets import decoded, stock, tuned
 from benchmarks.trainer import Log
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import BUCKETS, WORKLOADS
 
 COPIES = 64
 
@@ -93,9 +94,12 @@ def test_copies_all_differ_and_odd_files_are_left_out(data):
     assert len({path.read_bytes() for path in files(data.build("folder"))}) == COPIES
 
 
+STOCK = sorted({m.workload for m in cases.needed(cases.CASES) if m.loader == "stock" and not m.work.buckets})
+
+
 @pytest.mark.parametrize(
     ("build", "name"),
-    [*((stock, name) for name in WORKLOADS if name != "png"), (tuned, "png"), (decoded, "crop")],
+    [*((stock, name) for name in STOCK), (tuned, "png"), (decoded, "crop")],
 )
 def test_a_dataset_does_each_workload(data, monkeypatch, build, name):
     monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")
@@ -109,6 +113,16 @@ def test_a_dataset_does_each_workload(data, monkeypatch, build, name):
         assert (view.shape, view.dtype) == (work.shape, getattr(torch, work.dtype))
     if work.data == "png":
         assert (target.shape, target.dtype) == ((224, 224), torch.int64)
+
+
+@pytest.mark.parametrize("pillow", [True, False])
+def test_the_peers_buckets_give_each_sample_once_in_batches_of_one_size(data, pillow):
+    dataset = Bucketed(data.build("fewer"), WORKLOADS["buckets"], pillow)
+    batches = list(dataset.batches(seed=0))
+    assert sorted(itertools.chain(*batches)) == list(range(len(dataset)))
+    for batch in batches:
+        [size] = {dataset[index][0].shape[1:] for index in batch}
+        assert size in BUCKETS
 
 
 @pytest.mark.parametrize(
