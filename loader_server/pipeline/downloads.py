@@ -38,9 +38,8 @@ class Downloads:
             return False
 
     def read(self, index: int, download: Callable[[int], bytes]) -> bytes:
-        if (
-            self._source.reads_more_files
-        ):  # They share one version, and the others are downloaded in any case.
+        # They share one version, and the others are downloaded in any case.
+        if self._source.reads_more_files:
             return download(index)
         key = self._file_key(index)
         data = self._disk.get_bytes(key) or download(index)

@@ -170,9 +170,8 @@ def _enum_value(member: enum.Enum) -> object:
 
 def _number(value: Any, scalar: type, tree_spec: TreeSpec, arrays: list[NDArray[Any] | Planes]) -> TreeSpec:
     try:
-        arrays.append(
-            scalar(value)
-        )  # It serves as an array with no axis, and is quicker to make and to stack.
+        # It serves as an array with no axis, and is quicker to make and to stack.
+        arrays.append(scalar(value))
         return tree_spec
     except OverflowError:
         raise ServerError(

@@ -43,9 +43,8 @@ class ReadAhead:
         cache, disk, planned, runway = self._cache, self._cache.disk, deque[float](), 0.0
         assert disk
         for row in range(len(keys)):
-            if (
-                not planned or disk.share_ahead <= 0.5
-            ):  # Several at a time, while the code is in the CPU's cache.
+            # Several at a time, while the code is in the CPU's cache.
+            if not planned or disk.share_ahead <= 0.5:
                 while (ahead := row + len(planned)) < len(keys) and (not planned or disk.share_ahead < 1):
                     key, window = keys[ahead], functools.partial(self._window, ahead, draws[ahead])
                     if disk.is_behind(runway):

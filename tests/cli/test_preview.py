@@ -36,9 +36,8 @@ def enlarged(image):
     return image.permute(1, 2, 0).numpy().repeat(4, 0).repeat(4, 1)
 
 
-@pytest.mark.parametrize(
-    "step", [2, 11]
-)  # With 100 samples on 3 ranks, the last step borrows from the one before.
+# With 100 samples on 3 ranks, the last step borrows from the one before.
+@pytest.mark.parametrize("step", [2, 11])
 def test_it_shows_the_very_pixels_and_files_of_a_step(tmp_path, server, photos, step):
     options = ["--seed", 5, "--epoch", 3, "--step", step, "--batch-size", 3, "--world-size", 3]
     rows, sheet = preview(tmp_path, folder_dataset(photos, [*AUGMENT, NORMALIZE]), *options)

@@ -67,9 +67,8 @@ def test_the_work_of_killed_children_is_redone(victim, undisturbed, who):
     descriptors = processes[0].num_fds()
 
     def freeze():
-        wait_until(
-            lambda: victim.status()["trainers"][0]["delivered"] == 30
-        )  # Only what is asked next is held up.
+        # Only what is asked next is held up.
+        wait_until(lambda: victim.status()["trainers"][0]["delivered"] == 30)
         for worker in processes[2:]:
             worker.suspend()
 

@@ -55,9 +55,8 @@ def test_one_ready_line_and_a_clean_exit_with_batches_on_their_way(config, numbe
         for epoch in range(20):
             peer.send(request(range(100), id=epoch, epoch=epoch))
         peer.receive()
-        for process in (
-            processes if number == signal.SIGTERM else processes[:1]
-        ):  # As SLURM does; as Ctrl-C does.
+        # As SLURM does; as Ctrl-C does.
+        for process in processes if number == signal.SIGTERM else processes[:1]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
         assert command.process.communicate(timeout=30) == ("", "")

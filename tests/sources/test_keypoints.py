@@ -178,9 +178,8 @@ def test_check_counts_them_and_preview_draws_them(dataset):
     parts = find_parts(served.samples([0])[0], conversions([]))
     assert len(parts.images) == 1 and caption(parts, []) == "3 boxes, 6 keypoints"
     sheet = np.asarray(draw_sheet("", [Card(parts, "", "")], []))
-    rows, columns = np.nonzero(
-        (sheet == colour(0)).all(2)
-    )  # The noses, which are 40 rows and 30 columns apart.
+    # The noses, which are 40 rows and 30 columns apart.
+    rows, columns = np.nonzero((sheet == colour(0)).all(2))
     assert np.allclose([np.ptp(rows), np.ptp(columns)], np.multiply([40, 30], 1.28) + 4, atol=2)
 
 
