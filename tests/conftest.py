@@ -1,11 +1,13 @@
 import contextlib
 import gc
 import os
+import random
 import signal
 import sys
 import tempfile
 import uuid
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -21,6 +23,11 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)  # Other tests run at the same time, and torch's threads spin while they wait.
 # A shell's background job ignores Ctrl-C, and every process that a test starts would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_configure(config):
+    # pytest-randomly shuffles the tests. It would also give each run other seeds, after the fixtures have run.
+    config.option.randomly_reset_seed = False
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -44,11 +51,11 @@ def private_folders():
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path_factory):
-    """Each test finds torch's generator in the same state, and can import no module that another one wrote.
+    """Each test finds the global generators in the same state, and can import no module that another wrote.
 
     Opening a config puts its folder on `sys.path`, which every server that starts later would inherit.
     """
-    torch.default_generator.manual_seed(0)
+    random.seed(0), np.random.seed(0), torch.default_generator.manual_seed(0)
     path, modules, temporary = set(sys.path), set(sys.modules), str(tmp_path_factory.getbasetemp())
     yield
     # Reading the dict keeps a lazy module from importing more.

@@ -1,7 +1,6 @@
 """Random parameters follow torchvision's distributions, and timm's."""
 
 import functools
-import random
 
 import numpy as np
 import pytest
@@ -28,13 +27,6 @@ from tests.transforms.tolerances import plain_name
 
 COUNT = 2000
 IMAGE = picture(30, 40)
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-    random.seed(0)
-    np.random.seed(0)
 
 
 def draws_of(transform):
