@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loader_server.errors import ServerError
+from loader_server.sample.field import AsTensor, Field
 from loader_server.sample.warp import Matrix, mirrors, points_moved
 
 UNKNOWN = -1
@@ -15,8 +16,8 @@ _SLACK = 1e-6
 
 
 @dataclass(frozen=True)
-class Keypoints:
-    """They belong to `Boxes`, which moves them, and drops their rows with its own."""
+class Keypoints(Field):
+    """They belong to `Boxes`, which moves them and drops their rows. As a `Field`, they are cached with it."""
 
     points: NDArray[np.float64]
     """Objects x keypoints x (x, y, visibility). All are 0 for one that is unlabelled or outside."""
@@ -47,6 +48,9 @@ class Keypoints:
             order = np.where(self.partners == UNKNOWN, np.arange(points.shape[1]), self.partners)
             points = np.take_along_axis(points, order[..., None], 1)
         return replace(self, points=points)
+
+    def output(self) -> object:
+        return AsTensor(self.points.astype(np.float32))
 
 
 def triangle(height: int, width: int) -> NDArray[np.float32]:

@@ -4,6 +4,7 @@ import pytest
 from loader_server.cache.fields import pack_fields, unpack_fields
 from loader_server.sample.boxes import Boxes
 from loader_server.sample.field import Value
+from loader_server.sample.keypoints import Keypoints
 from loader_server.sample.mask import Mask
 from loader_server.sample.remap import Remap
 
@@ -13,8 +14,9 @@ def test_fields_come_back_with_their_types(count):
     random = np.random.default_rng(count)
     masks = Mask(random.integers(0, 999, (count, 4, 5), np.int32)[..., ::-1], 255)
     labels = np.arange(count)
+    keypoints = Keypoints(random.random((count, 2, 3)), np.zeros((count, 2), np.int16))
     fields = {
-        "target": Boxes(random.random((count, 4)), labels, labels > 0, masks, 4, 5, "XYWH"),
+        "target": Boxes(random.random((count, 4)), labels, labels > 0, masks, 4, 5, "XYWH", keypoints),
         "more": Value({"text": "é", 3: (np.float64(0.5), [np.uint8(7), None, True, b"\xff"])}),
     }
     back = unpack_fields(pack_fields(fields))
