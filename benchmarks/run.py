@@ -78,8 +78,10 @@ def measure(job: Job) -> dict[str, Any]:
 
 def unfair(measurement: Measurement, figures: dict[str, Any]) -> str | None:
     """Why a run did not do the work that its name says, if so."""
-    shared, cache = figures.get("shared"), figures.get("cache", {})
-    if shared and (measurement.trainers == 1 or measurement.own_seeds):
+    shared, cache = figures.get("shared", 0), figures.get("cache", {})
+    # The last sample that is prefetched for an epoch is computed with its copies, which then count as shared.
+    copies = (measurement.work.repeats - 1) * figures.get("epochs_ended", 0)
+    if shared > copies and (measurement.trainers == 1 or measurement.own_seeds):
         return f"{shared} samples were replayed from the window"
     if measurement.cache == "none" and (cache.get("hits") or cache.get("disk_hits")):
         return "a cache served samples, though all were turned off"
@@ -163,5 +165,6 @@ def _server_figures(server: Any, logs: list[Log]) -> dict[str, Any]:
         "worker_mb": max(usage.megabytes(workers, "uss"), default=None),
         "decode_ratio": status["made"] / sum(count for _, count in logs[0].arrivals),
         "shared": sum(log.stats["shared"] for log in logs),
+        "epochs_ended": len(logs[0].epoch_ends),
         "cache": {name: value for name, value in status["cache"].items() if isinstance(value, int | float)},
     }

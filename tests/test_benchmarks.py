@@ -229,6 +229,12 @@ def test_a_run_counts_only_if_it_did_the_work_named(measurement, figures, counts
     assert (unfair(measurement, figures) is None) == counts
 
 
+@pytest.mark.parametrize("shared", [10, 11])
+def test_with_repeats_only_the_copies_of_one_sample_an_epoch_may_be_shared(shared):
+    problem = unfair(Measurement("ours", "deit-repeats"), {"shared": shared, "epochs_ended": 5})
+    assert bool(problem) == (shared == 11)
+
+
 def test_a_limit_that_cannot_be_set_is_refused_and_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
     with pytest.raises(cgroups.NotAllowed, match="cannot be made"), cgroups.limited(tmp_path, 10**9, 0):
